@@ -1,0 +1,66 @@
+"""Zip and tar archives of a checkpoint's folder."""
+
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
+from zipfile import ZipFile
+
+from hf_gpt2_port import limits, progress
+from hf_gpt2_port.errors import CheckpointError, parsing
+
+
+@contextmanager
+def open_zip(path: Path) -> Iterator[ZipFile]:
+    with parsing(path, "a zip file"), ZipFile(path) as archive:
+        members = archive.infolist()
+        _enforce_limits(path, len(members), sum(member.file_size for member in members))
+        if any(member.header_offset < 0 for member in members):
+            raise ValueError("a member starts before the file does")
+        yield archive
+
+
+def unpack_zip(path: Path, folder: Path) -> None:
+    with open_zip(path) as archive:
+        for name in archive.namelist():
+            _require_inside(path, name)
+        for member in progress.track(archive.infolist(), "Unpacking", "file"):
+            archive.extract(member, folder)
+
+
+def unpack_tar(path: Path, folder: Path) -> None:
+    """A tar has no table of contents, so each member is judged just before it is written."""
+    total = 0
+    with (
+        parsing(path, "a tar archive"),
+        tarfile.open(path) as archive,
+        progress.bar("Unpacking", None) as shown,
+    ):
+        for count, member in enumerate(archive, 1):
+            total += max(member.size, 0)
+            _enforce_limits(path, count, total)
+            _require_inside(path, member.name)
+            if member.issym() or member.islnk():
+                _require_inside(path, member.name, member.linkname)
+            if member.isreg() or member.issym() or member.islnk():
+                archive.extract(member, folder, set_attrs=False, filter="data")
+            shown.update(member.size)
+        # gzip and its kin compare their checksum only when read to the end.
+        while archive.fileobj and (trailer := archive.fileobj.read(2**20)):
+            total += len(trailer)
+            _enforce_limits(path, 0, total)
+
+
+def _enforce_limits(path: Path, members: int, unpacked: int) -> None:
+    allowed = max(limits.ARCHIVE_ALLOWANCE, limits.ARCHIVE_RATIO * path.stat().st_size)
+    limits.enforce(path, "members", members, limits.ARCHIVE_MEMBERS)
+    limits.enforce(path, "bytes when unpacked", unpacked, min(allowed, limits.ARCHIVE_BYTES))
+
+
+def _require_inside(path: Path, member: str, link: str | None = None) -> None:
+    place = PureWindowsPath(link or member)  # understands both separators, and drives
+    if place.anchor or ".." in place.parts:
+        raise CheckpointError(
+            f"{path} has a member, {member}, that could lead outside the archive. "
+            "If you trust it, unpack it yourself and pass the folder."
+        )

@@ -1,0 +1,63 @@
+"""What a container gives: a tree of lazy tensors and plain values."""
+
+import math
+import mmap
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from hf_gpt2_port import limits
+from hf_gpt2_port.errors import damaged
+from hf_gpt2_port.tensors import LazyTensor
+
+Buffer = mmap.mmap | memoryview
+
+
+@dataclass(eq=False)
+class Opaque:
+    """Something that a file names and that we never run: a class, a function, or a call to one."""
+
+    name: str
+    args: tuple[Any, ...] = ()
+    state: Any = None
+    items: dict[Any, Any] = field(default_factory=dict)
+    elements: list[Any] = field(default_factory=list)
+
+    def __repr__(self) -> str:  # the fields may hold cycles, or megabytes
+        return f"<{self.name}>"
+
+
+@dataclass(frozen=True)
+class Contents:
+    tree: Any
+    # Apart from opening, because it reads every byte and a search opens many files.
+    verify_checksums: Callable[[], None] | None = None
+
+
+def view(
+    file: object, buffer: Buffer, offset: int, shape: Sequence[int], dtype: torch.dtype
+) -> LazyTensor:
+    """The row-major tensor that starts at `offset` of a mapped file."""
+    limits.enforce(file, "axes in one tensor", len(shape), limits.AXES)
+    if not all(type(length) is int and 0 <= length < 2**48 for length in shape):
+        raise damaged(file, "a tensor has an impossible shape")
+    count = math.prod(shape)
+    end = offset + count * dtype.itemsize
+    if offset < 0 or end > len(buffer):
+        raise damaged(file, f"it is truncated, with {len(buffer):,} bytes of at least {end:,}")
+    if count == 0:
+        return LazyTensor.of(torch.empty(0, dtype=dtype))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")  # nor do we write
+        flat = torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset)
+    return LazyTensor.of(flat.view(tuple(shape)))
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)  # getattr could import a submodule of the file's choosing
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"unknown dtype {name}")
+    return dtype

@@ -1,0 +1,84 @@
+"""Open a file with the container that its contents call for."""
+
+from pathlib import Path
+
+from hf_gpt2_port.containers import archives, torch_file
+from hf_gpt2_port.containers.contents import Contents
+from hf_gpt2_port.containers.flax_msgpack import read_msgpack
+from hf_gpt2_port.containers.pickles import read_pickle
+from hf_gpt2_port.containers.safetensors_file import read_safetensors
+from hf_gpt2_port.containers.state_dicts import StateDict, find_state_dict, flatten
+from hf_gpt2_port.containers.tf_bundle import read_bundle
+from hf_gpt2_port.errors import CheckpointError, damaged, unsupported
+from hf_gpt2_port.files import SourceFiles, beside
+from hf_gpt2_port.sniffing import Kind, sniff, unrecognised
+
+
+def open_weights(path: Path, files: SourceFiles) -> StateDict:
+    """The tensors of one file, or of all the shards that it lists. Their values stay on disk."""
+    kind = sniff(files.use(path))
+    return _open_shards(path, files) if kind is Kind.SHARD_INDEX else _open(path, kind, files)
+
+
+def is_archive(path: Path) -> bool:
+    kind = sniff(path)
+    if kind is not Kind.ZIP:
+        return kind is Kind.TAR
+    with archives.open_zip(path) as archive:
+        return torch_file.pickle_member(archive) is None
+
+
+def _open(path: Path, kind: Kind | None, files: SourceFiles) -> StateDict:
+    contents = _read(path, kind, files)
+    is_torch = kind in (Kind.ZIP, Kind.TORCH_LEGACY)  # only there do trainers wrap the weights
+    state = (find_state_dict if is_torch else flatten)(path, contents.tree)
+    state.kind = kind
+    if contents.verify_checksums:
+        state.checks.append(contents.verify_checksums)
+    return state
+
+
+def _read(path: Path, kind: Kind | None, files: SourceFiles) -> Contents:
+    match kind:
+        case Kind.ZIP:
+            return torch_file.read_zip(path, files)
+        case Kind.TORCH_LEGACY:
+            return torch_file.read_legacy(path, files)
+        case Kind.TF_BUNDLE:
+            return read_bundle(path, files)
+        case Kind.SAFETENSORS:
+            return read_safetensors(path, files)
+        case Kind.MSGPACK:
+            return read_msgpack(path, files)
+        case Kind.HDF5:
+            from hf_gpt2_port.containers.hdf5 import read_hdf5  # h5py is slow to import
+
+            return read_hdf5(path, files)
+        case Kind.RAW:  # it has no structure but what its format knows
+            return Contents({})
+        case Kind.PICKLE:
+            find_state_dict(path, read_pickle(path, files.map(path)))  # names the call, if any
+            raise unsupported(path, "a plain pickle, not a torch.save file", torch_file.SAVE_AGAIN)
+    raise unrecognised(path)
+
+
+def _open_shards(path: Path, files: SourceFiles) -> StateDict:
+    places = files.json(path).get("weight_map")
+    names = list(places.values()) if isinstance(places, dict) else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise damaged(path, "its weight_map lists no shards")
+    whole = StateDict()
+    for name in dict.fromkeys(names):
+        if name in ("", "..") or Path(name).name != name:
+            raise damaged(path, f"it names a shard outside its own folder, {name}")
+        shard = files.use(beside(path, name) or path.with_name(name))
+        part = _open(shard, sniff(shard), files)
+        if repeated := sorted(whole.tensors.keys() & part.tensors.keys()):
+            raise CheckpointError(
+                f"{shard} holds {repeated[0]}, and so does another shard. "
+                "Check that all the shards come from the same save."
+            )
+        whole.tensors |= part.tensors
+        whole.checks += part.checks
+        whole.kind = part.kind
+    return whole

@@ -1,0 +1,59 @@
+"""The protobuf wire format, enough to read TensorFlow's index and SentencePiece's model."""
+
+from collections import defaultdict
+from io import BytesIO
+from typing import Any
+
+FIXED_SIZES = {1: 8, 5: 4}
+
+
+class Message:
+    """Fields by number. Varints are integers; all other values are bytes."""
+
+    def __init__(self, data: bytes) -> None:
+        self._fields: dict[int, list[Any]] = defaultdict(list)
+        stream = BytesIO(data)
+        while stream.tell() < len(data):
+            number, wire_type = divmod(read_varint(stream), 8)
+            if wire_type == 0:
+                self._fields[number].append(read_varint(stream))
+            elif wire_type == 2 or wire_type in FIXED_SIZES:
+                size = FIXED_SIZES.get(wire_type) or read_varint(stream)
+                self._fields[number].append(read_exactly(stream, size))
+            else:
+                raise ValueError(f"protobuf wire type {wire_type}")
+
+    def integer(self, number: int, default: int = 0) -> int:
+        value = (self._fields[number] or [default])[-1]
+        if not isinstance(value, int):
+            raise ValueError(f"field {number} is not a number")
+        return value
+
+    def raw(self, number: int, default: bytes = b"") -> bytes:
+        value = (self._fields[number] or [default])[-1]
+        if not isinstance(value, bytes):
+            raise ValueError(f"field {number} is not a string")
+        return value
+
+    def message(self, number: int) -> "Message":
+        return Message(self.raw(number))
+
+    def messages(self, number: int) -> list["Message"]:
+        return [Message(value) for value in self._fields[number]]
+
+
+def read_varint(stream: BytesIO) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        (byte,) = read_exactly(stream, 1)
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value
+    raise ValueError("a varint of more than ten bytes")
+
+
+def read_exactly(stream: BytesIO, size: int) -> bytes:
+    data = stream.read(size)
+    if len(data) != size:
+        raise ValueError("a field is cut short")
+    return data

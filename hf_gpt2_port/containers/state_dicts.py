@@ -1,0 +1,143 @@
+"""Find the model's state dict in a container's tree, and name what lies beside it."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hf_gpt2_port import limits
+from hf_gpt2_port.containers.contents import Opaque
+from hf_gpt2_port.containers.pickles import fields
+from hf_gpt2_port.errors import CheckpointError, some
+from hf_gpt2_port.sniffing import Kind
+from hf_gpt2_port.tensors import LazyTensor
+
+MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")
+TRAINING_STATE = re.compile(r"optim|sched|scaler|rng|callbacks|loops|^opt$", re.IGNORECASE)
+MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+
+
+@dataclass
+class StateDict:
+    tensors: dict[str, LazyTensor] = field(default_factory=dict)
+    # Entries of the file that are no part of the model, such as "optimizer" and "iter_num".
+    beside: dict[str, Any] = field(default_factory=dict)
+    # Only from a whole module: each submodule's class and attributes, by its dotted name.
+    modules: dict[str, Opaque] = field(default_factory=dict)
+    kind: Kind | None = None
+    # Each compares the checksums of one file.
+    checks: list[Callable[[], None]] = field(default_factory=list)
+
+
+def find_state_dict(file: object, tree: Any) -> StateDict:
+    beside: dict[str, Any] = {}
+    for _ in range(limits.NESTING):
+        entries = {str(key): value for key, value in _children(tree)}
+        if _is_module(tree):
+            break
+        key = _model_key(file, entries)
+        if key is None:
+            if _is_state_dict(entries):  # a step count or an optimizer may sit among the weights
+                tree = {k: v for k, v in entries.items() if _may_be_weight(k, v)}
+                beside |= {k: v for k, v in entries.items() if k not in tree}
+            break
+        tree = entries.pop(key)
+        beside |= entries
+    found = flatten(file, tree)
+    found.beside = beside | found.beside
+    return found
+
+
+def flatten(file: object, tree: Any) -> StateDict:
+    found = StateDict()
+    for name, value in _walk(file, tree):
+        if isinstance(value, LazyTensor):
+            found.tensors[name] = value
+        elif _is_module(value):
+            found.modules[name] = value
+        elif isinstance(value, Opaque) and not value.items:
+            raise _depends_on_call(file, name or "the whole model", value)
+        elif name and not isinstance(value, dict | Opaque):
+            found.beside[name] = value
+    return found
+
+
+def name_of(tensors: Sequence[LazyTensor], tree: Any) -> str | None:
+    """The dotted name of any of these tensors, for a message."""
+    named = _walk("the checkpoint", tree)
+    return next((name for name, value in named if any(value is t for t in tensors)), None)
+
+
+def _model_key(file: object, entries: dict[str, Any]) -> str | None:
+    """The entry to look into, or None if `entries` is the state dict itself."""
+    for key in MODEL_KEYS:
+        value = entries.get(key)
+        if _children(value):
+            return key
+        if isinstance(value, Opaque) and not any(map(_is_state_dict, entries.values())):
+            raise _depends_on_call(file, key, value)
+    if _is_state_dict(entries):
+        return None
+    keys = [k for k, v in entries.items() if _is_state_dict(v) and not TRAINING_STATE.search(k)]
+    if len(keys) > 1:
+        raise CheckpointError(
+            f"{file} holds several state dicts: {some(keys)}. Save the one you want by itself."
+        )
+    return keys[0] if keys else None
+
+
+def _may_be_weight(key: str, value: Any) -> bool:
+    if isinstance(value, LazyTensor):
+        return "." in key or bool(value.shape)
+    return "." in key or _is_state_dict(value)
+
+
+def _is_state_dict(value: Any) -> bool:
+    return _is_module(value) or any(
+        isinstance(tensor, LazyTensor) and isinstance(name, str) and "." in name
+        for name, tensor in _children(value)
+    )
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, Opaque) and "_modules" in fields(value)
+
+
+def _children(value: Any) -> list[tuple[Any, Any]]:
+    if _is_module(value):
+        attributes = fields(value)
+        transient = attributes.get("_non_persistent_buffers_set")
+        if isinstance(transient, Opaque):  # the call set([...]), in older protocols
+            transient = transient.args[0] if transient.args else []
+        names = transient if isinstance(transient, list) else []
+        skipped = {name for name in names if isinstance(name, str)}
+        parts = [item for part in MODULE_PARTS for item in fields(attributes.get(part)).items()]
+        return [(name, part) for name, part in parts if part is not None and name not in skipped]
+    if isinstance(value, Opaque):  # a subclass of dict has items
+        return list(value.items.items())
+    if isinstance(value, list | tuple) and all(isinstance(v, dict | Opaque) for v in value[:1]):
+        return list(enumerate(value))
+    return list(value.items()) if isinstance(value, dict) else []
+
+
+def _walk(file: object, tree: Any) -> Iterator[tuple[str, Any]]:
+    """Every node with its dotted name. A pickle can hold cycles, so the walk is bounded."""
+    pending, visited = [("", tree, 0)], 0
+    while pending:
+        name, value, depth = pending.pop()
+        yield name, value
+        children = _children(value)
+        visited += len(children)
+        limits.enforce(file, "levels of nesting", depth, limits.NESTING)
+        limits.enforce(file, "entries", visited, limits.ENTRIES)
+        for key, child in reversed(children):
+            path = f"{name}.{key}" if name else str(key)
+            limits.enforce(file, "characters in one name", len(path), limits.NAME_LENGTH)
+            pending.append((path, child, depth + 1))
+
+
+def _depends_on_call(file: object, what: str, call: Opaque) -> CheckpointError:
+    return CheckpointError(
+        f"In {file}, {what} is the result of {call.name}, which was not run: a checkpoint's code "
+        "never is. If you trust the file, load it with its own code and save a plain state dict."
+    )

@@ -1,0 +1,84 @@
+"""TensorFlow checkpoints (tensor bundles), mapped and read without TensorFlow."""
+
+import math
+import mmap
+from functools import cache
+from itertools import combinations
+from pathlib import Path
+
+from torch import Tensor
+
+from hf_gpt2_port import limits, progress
+from hf_gpt2_port.containers.contents import Contents, torch_dtype, view
+from hf_gpt2_port.containers.tf_index import WHOLE_AXIS, Entry, read_index, slice_key
+from hf_gpt2_port.errors import damaged, parsing
+from hf_gpt2_port.files import SourceFiles, beside
+from hf_gpt2_port.memory import allocate
+from hf_gpt2_port.tensors import LazyTensor
+
+Box = tuple[slice, ...]
+
+
+def read_bundle(path: Path, files: SourceFiles) -> Contents:
+    index = read_index(files.use(path))
+
+    @cache
+    def shard(number: int) -> tuple[Path, mmap.mmap]:
+        name = index.shard_name(path.name, number)
+        data = beside(path, name) or path.with_name(name)
+        return data, files.map(data)
+
+    def stored(entry: Entry) -> LazyTensor:
+        tensor = view(*shard(entry.shard), entry.offset, entry.shape, torch_dtype(str(entry.dtype)))
+        if tensor.nbytes != entry.size:
+            raise ValueError("a tensor's shape and size disagree")
+        return tensor
+
+    def variable(key: bytes, entry: Entry) -> LazyTensor | None:
+        if entry.dtype is None:
+            return None
+        if not entry.slices:
+            return stored(entry)
+        limits.enforce(path, "slices of one variable", len(entry.slices), limits.SLICES)
+        return _assembled(entry, [stored(index.entries[slice_key(key, s)]) for s in entry.slices])
+
+    with parsing(path, "a TensorFlow index"):
+        named = {k: entry for k, entry in index.entries.items() if not k.startswith(b"\0")}
+        tree = {key.decode(): variable(key, entry) for key, entry in named.items()}
+
+    def verify_checksums() -> None:
+        for key, entry in progress.track(index.entries.items(), "Checking"):
+            if entry.dtype and not entry.slices and not entry.is_intact(shard(entry.shard)[1]):
+                name = key.lstrip(b"\0").partition(b"\0")[0].decode(errors="replace")
+                raise damaged(shard(entry.shard)[0], f"{name} fails its checksum")
+
+    return Contents(tree, verify_checksums)
+
+
+def _assembled(entry: Entry, parts: list[LazyTensor]) -> LazyTensor:
+    boxes = [
+        tuple(
+            slice(start, start + (full if length == WHOLE_AXIS else length))
+            for (start, length), full in zip(extents, entry.shape, strict=True)
+        )
+        for extents in entry.slices
+    ]
+    fit = all(
+        part.shape == tuple(len(range(n)[span]) for span, n in zip(box, entry.shape, strict=True))
+        for box, part in zip(boxes, parts, strict=True)
+    )
+    filled = sum(math.prod(part.shape) for part in parts) == math.prod(entry.shape)
+    if not fit or not filled or any(_overlap(*pair) for pair in combinations(boxes, 2)):
+        raise ValueError("the slices of a variable do not cover it exactly")
+
+    def load() -> Tensor:
+        whole = allocate(entry.shape, parts[0].dtype)
+        for box, part in zip(boxes, parts, strict=True):
+            whole[box] = part.load()
+        return whole
+
+    return LazyTensor(entry.shape, parts[0].dtype, load)
+
+
+def _overlap(left: Box, right: Box) -> bool:
+    return all(a.start < b.stop and b.start < a.stop for a, b in zip(left, right, strict=True))

@@ -1,0 +1,122 @@
+"""Lazy tensors: a shape and a dtype now, the values only while someone needs them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from hf_gpt2_port.memory import allocate, copy_into, dense
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class LazyTensor:
+    """`load` gives a view of a mapped file, or computes the values anew. Never write to them."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    load: Callable[[], Tensor]
+
+    @staticmethod
+    def of(tensor: Tensor) -> "LazyTensor":
+        return LazyTensor(tuple(tensor.shape), tensor.dtype, lambda: tensor)
+
+    @staticmethod
+    def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> "LazyTensor":
+        return LazyTensor(shape, dtype, lambda: torch.zeros(shape, dtype=dtype))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def transposed(self) -> "LazyTensor":
+        if len(self.shape) != 2:
+            raise ValueError("only a matrix has a transpose")
+        return LazyTensor(self.shape[::-1], self.dtype, lambda: self.load().T)
+
+    def reshaped(self, *shape: int) -> "LazyTensor":
+        if math.prod(shape) != math.prod(self.shape):
+            raise ValueError(f"{self.shape} does not fill {shape}")
+        return LazyTensor(shape, self.dtype, lambda: self.load().reshape(shape))
+
+    def narrowed(self, axis: int, start: int, length: int) -> "LazyTensor":
+        shape = _with_length(self.shape, axis, length)
+        return LazyTensor(shape, self.dtype, lambda: self.load().narrow(axis, start, length))
+
+    def to(self, dtype: torch.dtype) -> "LazyTensor":
+        if dtype == self.dtype:
+            return self
+        return LazyTensor(self.shape, dtype, lambda: cast(self.load(), dtype))
+
+    def owned(self) -> Tensor:
+        """A contiguous copy in ordinary memory, which outlives the source."""
+        return copy_into(torch.empty(self.shape, dtype=self.dtype), self.load())
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    if _is_transposed(tensor):  # keep the order in memory: transposing costs more than casting
+        return cast(tensor.T, dtype).T
+    return copy_into(allocate(tensor.shape, dtype), tensor)
+
+
+def join(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
+    if len(parts) == 1:
+        return parts[0]
+    if len({_with_length(part.shape, axis, 0) for part in parts}) != 1:
+        raise ValueError("the parts have different shapes")
+    lengths = [part.shape[axis] for part in parts]
+    shape, dtype = _with_length(parts[0].shape, axis, sum(lengths)), widest(parts)
+
+    def load() -> Tensor:
+        whole = allocate(shape, dtype)
+        for place, part in zip(whole.split(lengths, axis), parts, strict=True):
+            copy_into(place, part.load())
+        return whole
+
+    return LazyTensor(shape, dtype, load)
+
+
+def widest(tensors: Sequence[LazyTensor]) -> torch.dtype:
+    """The narrowest dtype that holds them all exactly."""
+    return reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
+
+
+def same_bits(left: Tensor, right: Tensor) -> bool:
+    if left.shape != right.shape or left.dtype != right.dtype:
+        return False
+    if _is_transposed(left) and _is_transposed(right):
+        left, right = left.T, right.T
+    return torch.equal(_bits(left), _bits(right))
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """For a reduction over all values, which is much faster that way round."""
+    return tensor.T if _is_transposed(tensor) else tensor
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    raw = dense(tensor).reshape(-1).view(torch.uint8)
+    whole_words = raw.numel() % 8 == 0 and raw.storage_offset() % 8 == 0
+    return raw.view(torch.int64) if whole_words and raw.numel() else raw
+
+
+def _is_transposed(tensor: Tensor) -> bool:
+    return tensor.ndim == 2 and not tensor.is_contiguous() and tensor.T.is_contiguous()
+
+
+def _with_length(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(f"{shape} has no axis {axis}")
+    changed = list(shape)
+    changed[axis] = length
+    return tuple(changed)
