@@ -1,0 +1,123 @@
+"""Decide, from contents alone, which format a source is in."""
+
+import re
+
+from hf_gpt2_port.errors import CheckpointError, UsageError, not_gpt2, some, unsupported
+from hf_gpt2_port.formats import (
+    build_nanogpt,
+    hf_flax,
+    hf_folder,
+    hf_tf,
+    hf_torch,
+    keras_hub,
+    llmc,
+    megatron,
+    mingpt,
+    nanogpt,
+    openai_tf,
+    scratch,
+    transformer_lm,
+)
+from hf_gpt2_port.formats.base import Format, Source
+from hf_gpt2_port.layouts.importing import grouped, native_names
+from hf_gpt2_port.layouts.layout import best_fit
+
+FORMATS: dict[str, Format] = {
+    module.FORMAT.name: module.FORMAT
+    for module in (
+        transformer_lm,
+        openai_tf,
+        scratch,
+        nanogpt,
+        build_nanogpt,
+        mingpt,
+        llmc,
+        hf_torch,
+        hf_tf,
+        hf_flax,
+        keras_hub,
+        megatron,
+    )
+}
+FOREIGN_TENSORS = {
+    r"token_?type_embeddings|(^|[./])pooler[./]|attention[./]self[./]query": "the layers of BERT",
+    r"self_attn\.o_proj|layers\.\d+\.attention\.wq": "the layers of Llama",
+    r"attn\.attention\.[qkv]_proj": "the layers of GPT-Neo",
+    r"(^|\.)(gpt_neox|embed_in)\.": "the layers of GPT-NeoX",
+    r"(^|\.)tokens_embed\.": "the post-norm layers of the first GPT",
+    r"EncDecAttention|inter_attention|crossattention": "cross-attention, as in T5",
+    r"rotary|(^|[._])rope([._]|$)|inv_freq|freqs_cis": "rotary positions",
+    r"(?i)rms_?(norm|_\d)": "RMSNorm",
+    r"gate_proj|\.c_fc2\.|\.w3\.|\.fc3\.": "a gated MLP",
+    r"\.experts\.": "a mixture of experts",
+}
+
+
+def detect(source: Source) -> Format:
+    _refuse_other_architectures(source)
+    if name := source.options.get("format"):
+        return named(name)
+    claiming = claimants(source)
+    # Formats that tie differ only in their GELU, so knowing that, or measuring it, settles it.
+    if len(claiming) == 1 or (claiming and (source.options.get("activation") or not source.path)):
+        return claiming[0]
+    if claiming:
+        choices = " or ".join(f"--format {format.name}" for format in claiming)
+        raise CheckpointError(
+            f"{source.origin} does not show which trainer wrote it, and the candidates do not "
+            f"all compute the same GELU. Pass {choices}."
+        )
+    raise _unrecognised(source)
+
+
+def claimants(source: Source) -> list[Format]:
+    return [format for format in FORMATS.values() if format.claims(source)]
+
+
+def named(name: str) -> Format:
+    if name not in FORMATS:
+        raise UsageError(f"There is no format {name!r}. Pass --format one of {', '.join(FORMATS)}.")
+    return FORMATS[name]
+
+
+def _refuse_other_architectures(source: Source) -> None:
+    # The config first: some architectures have GPT-2's very names.
+    name = source.path.name if source.path else ""
+    if any(re.fullmatch(pattern, name) for pattern in hf_folder.RUN_FILES.patterns):
+        hf_folder.require_gpt2(source, hf_folder.read_config(source))
+    for pattern, seen in FOREIGN_TENSORS.items():
+        if key := next(filter(re.compile(pattern).search, source.tensors), None):
+            raise not_gpt2(source.origin, f"{seen} ({key})")
+    if source.beside("common.pt") and source.beside("metadata.json"):
+        raise distributed(source.origin)
+
+
+def distributed(origin: object) -> CheckpointError:
+    return unsupported(
+        origin, "a sharded distributed checkpoint", "Consolidate it into one file with its trainer."
+    )
+
+
+def _unrecognised(source: Source) -> CheckpointError:
+    if not source.tensors:
+        entries = some(list(source.state.beside)) or "nothing"
+        return CheckpointError(
+            f"{source.origin} holds no tensors, only {entries}. "
+            "Pass the file with the model's weights."
+        )
+    fits = {f.name: best_fit(f.layouts, source.tensors) for f in FORMATS.values() if f.layouts}
+    nearest = max(fits, key=lambda name: fits[name].matches)
+    spelled = native_names(fits[nearest], source.tensors).values()
+    expected = dict.fromkeys(key for keys in spelled for key in keys)
+    unfit = grouped(key for key in source.tensors if key not in expected)
+    if not fits[nearest].matches:
+        return CheckpointError(
+            f"{source.origin} is in no known format. Its keys are {unfit}. If it is a GPT-2 under "
+            "other names, map them to a known format's with --rename 'REGEX=REPLACEMENT'."
+        )
+    return CheckpointError(
+        f"{source.origin} is in no known format. The nearest is {nearest}.\n"
+        f"  Keys that do not fit it: {unfit}\n"
+        f"  Keys that it would need: {grouped(k for k in expected if k not in source.tensors)}\n"
+        "  If only the names differ, map them with --rename 'REGEX=REPLACEMENT'."
+    )

@@ -1,0 +1,39 @@
+"""tf_model.h5, from transformers before version 5."""
+
+from hf_gpt2_port.checkpoint import Checkpoint
+from hf_gpt2_port.formats import hf_folder
+from hf_gpt2_port.formats.base import Format, Source
+from hf_gpt2_port.layouts.importing import import_tensors
+from hf_gpt2_port.layouts.layout import Layout, leading_axis
+
+LAYOUTS = [
+    Layout(
+        [
+            (r"^(wte)\.weight", rf"\1.{tokens}"),
+            (r"^(wpe)\.weight", r"\1.embeddings"),
+            (r"(ln_[12f])\.weight$", r"\1.gamma"),
+            (r"(ln_[12f])\.bias$", r"\1.beta"),
+            (r"\.", "/"),
+            (r"^h/", "h_._"),
+            (r"$", ":0"),
+        ],
+        [leading_axis(r"\.c_\w+\.bias$", "dropped the leading axis of the Conv1D biases")],
+    )
+    for tokens in ("embeddings", "weight")  # the latter in older versions
+]
+
+
+def read(source: Source) -> Checkpoint:
+    checkpoint = import_tensors(source.origin, source.tensors, LAYOUTS)
+    config = hf_folder.read_config(source)
+    return hf_folder.apply_config(checkpoint, source, config, scales=False)
+
+
+FORMAT = Format(
+    "transformers-tf",
+    LAYOUTS,
+    claims=lambda source: source.fits(LAYOUTS),
+    read=read,
+    tokenizer=hf_folder.tokenizer,
+    run_files=hf_folder.RUN_FILES,
+)

@@ -1,0 +1,90 @@
+"""keras-hub presets. Their config.json and tokenizer.json are Keras configs, despite the names."""
+
+from dataclasses import replace
+
+from hf_gpt2_port.checkpoint import GPT2_VOCAB_SIZE, Checkpoint
+from hf_gpt2_port.containers.pickles import fields
+from hf_gpt2_port.errors import not_gpt2, unsupported
+from hf_gpt2_port.formats.base import Format, RunFiles, Source
+from hf_gpt2_port.formats.recorded import DROPOUTS, apply_recorded, with_head_count
+from hf_gpt2_port.layouts.importing import import_tensors
+from hf_gpt2_port.layouts.layout import Layout, Step
+from hf_gpt2_port.tensors import LazyTensor
+from hf_gpt2_port.tokenization.byte_level import KERAS_NAMES, find_byte_level, with_prefix_space
+from hf_gpt2_port.tokenization.vocabulary import Vocabulary
+
+
+def _merge_heads(tensor: LazyTensor) -> LazyTensor:
+    *rest, heads, size = tensor.shape
+    return tensor.reshaped(*rest, heads * size)
+
+
+def _merge_input_heads(tensor: LazyTensor) -> LazyTensor:
+    heads, size, width = tensor.shape
+    return tensor.reshaped(heads * size, width)
+
+
+LAYOUT = Layout(
+    [
+        (r"^wte", "reversible_embedding"),
+        (r"^wpe", "position_embedding"),
+        (r"^ln_f", "layer_normalization"),
+        (r"^h\.0\.", "transformer_decoder/"),
+        (r"^h\.(\d+)\.", r"transformer_decoder_\1/"),
+        (r"ln_1", "_self_attention_layer_norm"),
+        (r"ln_2", "_feedforward_layer_norm"),
+        (r"attn\.c_attn", "_self_attention_layer/{query,key,value}_dense"),
+        (r"attn\.c_proj", "_self_attention_layer/output_dense"),
+        (r"mlp\.c_fc", "_feedforward_intermediate_dense"),
+        (r"mlp\.c_proj", "_feedforward_output_dense"),
+        (r"\.weight$", "/vars/0"),
+        (r"\.bias$", "/vars/1"),
+    ],
+    [
+        Step(r"\.c_attn\.", _merge_heads, None, "merged the heads of query, key and value"),
+        Step(r"attn\.c_proj\.weight", _merge_input_heads, None, "merged the heads of the output"),
+    ],
+    [(r"(^|/)optimizer/", "optimizer state")],
+)
+KEYS = {
+    "vocab_size": "vocabulary_size",
+    "n_positions": "max_sequence_length",
+    "n_embd": "hidden_dim",
+    "n_layer": "num_layers",
+    "n_inner": "intermediate_dim",
+    "n_head": "num_heads",
+    **dict.fromkeys(DROPOUTS, "dropout"),
+}
+
+
+def read(source: Source) -> Checkpoint:
+    where, config = source.beside("config.json"), source.json("config.json")
+    if config.get("class_name", "GPT2Backbone") != "GPT2Backbone":
+        raise not_gpt2(where, f"the class {config['class_name']!r}")
+    if source.beside("model.weights.json"):
+        raise unsupported(
+            source.origin, "a sharded keras-hub preset", "Save it with max_shard_size=None."
+        )
+    checkpoint = import_tensors(source.origin, source.tensors, [LAYOUT])
+    heads = next(t.shape[1] for k, t in source.tensors.items() if k.endswith("query_dense/vars/0"))
+    checkpoint = with_head_count(checkpoint, heads, f"The kernels have {heads} heads")
+    checkpoint = apply_recorded(checkpoint, where, fields(config.get("config")), **KEYS)
+    return replace(
+        checkpoint, implies_gpt2_tokenizer=checkpoint.sizes.vocab_size == GPT2_VOCAB_SIZE
+    )
+
+
+def tokenizer(source: Source, checkpoint: Checkpoint) -> Vocabulary | None:
+    found = find_byte_level(source.path, KERAS_NAMES, source.files) if source.path else None
+    config = fields(source.json("tokenizer.json").get("config"))
+    return with_prefix_space(found, config.get("add_prefix_space") is True) if found else None
+
+
+FORMAT = Format(
+    "keras-hub",
+    [LAYOUT],
+    claims=lambda source: source.fits([LAYOUT]),
+    read=read,
+    tokenizer=tokenizer,
+    run_files=RunFiles("keras-hub", [r"model(_\d+)?\.weights\.h5", r"task\.weights\.h5"]),
+)

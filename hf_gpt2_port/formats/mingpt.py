@@ -1,0 +1,71 @@
+"""karpathy/minGPT: an untied head, and a config.json that is not transformers'."""
+
+from dataclasses import replace
+
+from hf_gpt2_port.checkpoint import GPT2_VOCAB_SIZE, Checkpoint
+from hf_gpt2_port.formats import karpathy
+from hf_gpt2_port.formats.base import Format, Source
+from hf_gpt2_port.formats.recorded import DROPOUTS, apply_recorded
+from hf_gpt2_port.layouts import gpt2_names
+from hf_gpt2_port.layouts.importing import import_tensors
+from hf_gpt2_port.layouts.layout import TRANSPOSE, Layout, leading_axis
+
+# Until June 2022, with the erf GELU. Many projects copied this one.
+EARLY = Layout(
+    [
+        (r"^wte", "tok_emb"),
+        (r"^wpe\.weight", "pos_emb"),
+        (r"^h\.", "blocks."),
+        (r"ln_([12])", r"ln\1"),
+        (r"attn\.c_attn", "attn.{query,key,value}"),
+        (r"attn\.c_proj", "attn.proj"),
+        (r"mlp\.c_fc", "mlp.0"),
+        (r"mlp\.c_proj", "mlp.2"),
+        (r"^lm_head", "head"),
+    ],
+    [TRANSPOSE, leading_axis(r"^wpe", "dropped the leading axis of the position embedding")],
+    [(r"\.attn\.mask$", "causal masks")],
+)
+KEYS = karpathy.KEYS | {name: name for name in DROPOUTS}
+# With a preset, config.json has only its name.
+PRESETS = {
+    name: dict(zip(("n_layer", "n_head", "n_embd"), sizes, strict=True))
+    for name, sizes in {
+        "gpt-nano": (3, 3, 48),
+        "gpt-micro": (4, 4, 128),
+        "gpt-mini": (6, 6, 192),
+        "gopher-44m": (8, 16, 512),
+        "openai-gpt": (12, 12, 768),
+        "gpt2": (12, 12, 768),
+        "gpt2-medium": (24, 16, 1024),
+        "gpt2-large": (36, 20, 1280),
+        "gpt2-xl": (48, 25, 1600),
+    }.items()
+}
+
+
+def claims(source: Source) -> bool:
+    if not gpt2_names.is_linear(source.tensors):
+        return source.fits([EARLY])
+    seen = karpathy.gather(source)
+    if seen.has_settings:
+        return seen.has_biases and bool(seen.model_section)
+    # Straight after its from_pretrained, the head still equals the embedding.
+    return seen.has_biases and (seen.has_masks or not seen.is_tied)
+
+
+def read(source: Source) -> Checkpoint:
+    layouts = (*gpt2_names.LINEAR, EARLY)
+    checkpoint = import_tensors(source.origin, source.tensors, layouts, needs_head=True)
+    if source.fits([EARLY]):
+        checkpoint = checkpoint.with_settings(activation_function="gelu")
+    where, model = source.beside("config.json"), karpathy.gather(source).model_section
+    preset = PRESETS.get(str(model.get("model_type")), {})
+    values = preset | {key: value for key, value in model.items() if value is not None}
+    checkpoint = apply_recorded(checkpoint, where, values, **KEYS)
+    return replace(
+        checkpoint, implies_gpt2_tokenizer=checkpoint.sizes.vocab_size == GPT2_VOCAB_SIZE
+    )
+
+
+FORMAT = Format("mingpt", (*gpt2_names.LINEAR, EARLY), claims, read)

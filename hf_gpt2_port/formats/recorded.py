@@ -1,0 +1,145 @@
+"""Settings that a trainer recorded: checked against the tensors, then applied."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from hf_gpt2_port.activations import ACTIVATIONS, canonical
+from hf_gpt2_port.checkpoint import Checkpoint
+from hf_gpt2_port.containers.pickles import fields
+from hf_gpt2_port.errors import CheckpointError, not_gpt2
+
+DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop")
+FOREIGN_PARTS = re.compile(r"(?<![a-z])(rope|rotary|alibi|rms_?norm|swiglu|geglu)(?![a-z])", re.I)
+HEAD_COUNT_NAMES = ("n_head", "n_heads", "num_heads", "num_attention_heads")
+ACTIVATION_CLASSES = {
+    "GELU": "gelu",
+    "GELUActivation": "gelu",
+    "NewGELUActivation": "gelu_new",
+    "ReLU": "relu",
+    "ReLUSquaredActivation": "relu2",
+    "QuickGELUActivation": "quick_gelu",
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+}
+
+
+def apply_recorded(
+    checkpoint: Checkpoint, where: object, values: Mapping[Any, Any], **keys: str
+) -> Checkpoint:
+    """`keys` gives the trainer's key for each field of Sizes or Settings that it records."""
+    for key, value in values.items():
+        if (value is True and FOREIGN_PARTS.search(str(key))) or (
+            isinstance(value, str) and FOREIGN_PARTS.fullmatch(value)
+        ):
+            raise not_gpt2(where, f"{key}={value}")
+    sizes = asdict(checkpoint.sizes)
+    for name, key in keys.items():
+        value = values.get(key)
+        if value is None:
+            continue
+        if name in sizes:
+            require_size(checkpoint, where, key, value, sizes[name])
+        elif name == "n_head":
+            if count := whole_number(where, key, value):
+                checkpoint = with_head_count(checkpoint, count, f"{where} says {key}={count}")
+        elif name == "activation_function":
+            checkpoint = with_activation(checkpoint, where, value)
+        elif name.startswith("scale_"):
+            if not isinstance(value, bool):
+                raise _malformed(where, key, value, "true or false")
+            checkpoint = checkpoint.with_settings(**{name: value})
+        else:
+            checkpoint = checkpoint.with_settings(**{name: _fraction(where, key, value)})
+    return checkpoint
+
+
+def require_size(checkpoint: Checkpoint, where: object, key: str, value: Any, actual: int) -> None:
+    # Zero is a placeholder: OpenAI's code has n_vocab=0 as its default.
+    if value is not None and whole_number(where, key, value) not in (0, actual):
+        raise CheckpointError(
+            f"{where} says {key}={value}, but the tensors in {checkpoint.origin} have {actual}. "
+            "Check that both come from the same training run."
+        )
+
+
+def with_head_count(checkpoint: Checkpoint, count: int, claim: str) -> Checkpoint:
+    width, known = checkpoint.sizes.n_embd, checkpoint.settings.n_head
+    if known not in (None, count):
+        raise CheckpointError(
+            f"{claim}, but {checkpoint.origin} is recorded as having {known} heads. "
+            "Leave out, or correct, the one that is wrong."
+        )
+    if width % count:
+        raise CheckpointError(
+            f"{claim}, which does not divide the width of {checkpoint.origin}, {width}. "
+            "Check the number against the training run."
+        )
+    return checkpoint.with_settings(n_head=count)
+
+
+def with_activation(checkpoint: Checkpoint, where: object, name: object) -> Checkpoint:
+    if not isinstance(name, str) or canonical(name) not in ACTIVATIONS:
+        raise CheckpointError(
+            f"{where} has the activation {_shown(name)}, which cannot be verified here. "
+            f"The supported ones are {', '.join(ACTIVATIONS)}."
+        )
+    return replace(checkpoint.with_settings(activation_function=name), activation_basis="recorded")
+
+
+def apply_module_attributes(checkpoint: Checkpoint, modules: Mapping[str, Any]) -> Checkpoint:
+    """A whole module shows its settings in its submodules' classes and attributes."""
+    where = checkpoint.origin
+    for name, module in modules.items():
+        attributes, kind = fields(module), module.name.rpartition(".")[2]
+        if FOREIGN_PARTS.match(kind) or kind.endswith("RMSNorm") or kind.startswith("Rotary"):
+            raise not_gpt2(where, f"a {kind} module")
+        for values in (attributes, fields(attributes.get("hparams"))):
+            for key in HEAD_COUNT_NAMES:
+                if type(count := values.get(key)) is int and count > 0:
+                    checkpoint = with_head_count(checkpoint, count, f"{name} has {key}={count}")
+        if "Norm" in kind and isinstance(attributes.get("eps"), float):
+            checkpoint = apply_recorded(checkpoint, where, attributes, layer_norm_epsilon="eps")
+        if module.name.startswith(("torch.nn.modules.activation.", "transformers.activations.")):
+            is_tanh = (
+                attributes.get("approximate") == "tanh" or "Tanh" in kind[1:] or "Fast" in kind
+            )
+            if kind != "Softmax":
+                known = "gelu_new" if is_tanh else ACTIVATION_CLASSES.get(kind, kind)
+                checkpoint = with_activation(checkpoint, where, known)
+        if kind == "Dropout":
+            role = _dropout_role(name)
+            checkpoint = apply_recorded(checkpoint, where, attributes, **{role: "p"})
+    return checkpoint
+
+
+def whole_number(where: object, key: str, value: Any) -> int:
+    if not re.fullmatch(r"\s*[0-9]{1,18}(\.0*)?\s*", _shown(value)):
+        raise _malformed(where, key, value, "a whole number")
+    return int(float(value))
+
+
+def _fraction(where: object, key: str, value: Any) -> float:
+    try:
+        number = float(_shown(value))
+    except ValueError:
+        number = math.nan
+    if not 0 <= number <= 1:
+        raise _malformed(where, key, value, "a number from 0 to 1")
+    return number
+
+
+def _dropout_role(name: str) -> str:
+    if not re.search(r"\.\d+\.", name):
+        return "embd_pdrop"
+    return "attn_pdrop" if ".att" in name and "resid" not in name else "resid_pdrop"
+
+
+def _shown(value: object) -> str:
+    return str(value)[:80] if isinstance(value, str | int | float) else f"a {type(value).__name__}"
+
+
+def _malformed(where: object, key: str, value: object, wanted: str) -> CheckpointError:
+    return CheckpointError(f"In {where}, {key} is {_shown(value)!r}. Correct it to {wanted}.")

@@ -1,0 +1,1 @@
+"""Layouts: how some code spells and arranges each of Hugging Face's tensors."""

@@ -1,0 +1,117 @@
+"""A layout is one table, which both import and export run on."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from hf_gpt2_port.checkpoint import HEADS, Sizes
+from hf_gpt2_port.tensors import LazyTensor, join
+
+Tensors = Mapping[str, LazyTensor]
+BLOCK_MATRICES = r"\.c_(attn|proj|fc)\.weight$"
+# The weights of a one-block model. Biases and heads are optional, so they identify nothing.
+LANDMARKS = [name for name in Sizes(1, 1, 1, 1, 1).shapes() if name.endswith(".weight")]
+
+
+@dataclass(frozen=True)
+class Step:
+    """A rearrangement with its inverse, for the Hugging Face names that `pattern` matches."""
+
+    pattern: str
+    to_hf: Callable[[LazyTensor], LazyTensor]
+    to_native: Callable[[LazyTensor], LazyTensor] | None  # None if it needs the head count
+    summary: str
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How well a layout explains a state dict, and under which prefix."""
+
+    layout: "Layout"
+    prefix: str
+    landmarks: int
+    matches: int
+
+    @property
+    def is_good(self) -> bool:
+        return 2 * self.landmarks > len(LANDMARKS)
+
+
+@dataclass(frozen=True)
+class Layout:
+    # Regex renames from Hugging Face's names to the native ones, applied in order.
+    # "{q,k,v}" in a result stands for three tensors, which Hugging Face keeps side by side.
+    renames: Sequence[tuple[str, str]]
+    steps: Sequence[Step] = ()
+    # Native names that are no part of the model, and what they are.
+    drops: Sequence[tuple[str, str]] = ()
+    optional_qkv_bias: bool = False
+
+    def native_names(self, name: str) -> list[str]:
+        for pattern, replacement in self.renames:
+            name = re.sub(pattern, replacement, name)
+        if parts := re.fullmatch(r"(.*)\{(.*)\}(.*)", name):
+            return [parts[1] + part + parts[3] for part in parts[2].split(",")]
+        return [name]
+
+    def to_hf(self, name: str, parts: Sequence[LazyTensor]) -> LazyTensor:
+        for step in self.steps_for(name):
+            parts = [step.to_hf(part) for part in parts]
+        return join(parts, -1)
+
+    def to_native(self, tensors: Tensors) -> dict[str, LazyTensor]:
+        native = {}
+        for name, tensor in tensors.items():
+            names = self.native_names(name)
+            length = tensor.shape[-1] // len(names)
+            for position, native_name in enumerate(names):
+                part = tensor.narrowed(-1, position * length, length)
+                for step in reversed(self.steps_for(name)):
+                    if step.to_native is None:
+                        raise TypeError(f"this layout cannot be run backwards: {step.summary}")
+                    part = step.to_native(part)
+                native[native_name] = part
+        return native
+
+    def steps_for(self, name: str) -> list[Step]:
+        return [step for step in self.steps if re.search(step.pattern, name)]
+
+    def fit(self, keys: Iterable[str]) -> Fit:
+        """Each key that ends in one of our names votes for what comes before it."""
+        matches: Counter[str] = Counter()
+        landmarks: Counter[str] = Counter()
+        for key in keys:
+            for start in (0, *(found.end() for found in re.finditer(r"[./]", key))):
+                if (is_landmark := self._probes.get(key[start:])) is not None:
+                    matches[key[:start]] += 1
+                    landmarks[key[:start]] += is_landmark
+        prefix = max(matches, key=matches.__getitem__, default="")
+        return Fit(self, prefix, landmarks[prefix], matches[prefix])
+
+    @cached_property
+    def _probes(self) -> dict[str, bool]:
+        names = [*Sizes(1, 1, 1, 1, 1).shapes(), *HEADS]
+        return {self.native_names(name)[0]: name in LANDMARKS for name in names}
+
+
+def best_fit(layouts: Sequence[Layout], keys: Iterable[str]) -> Fit:
+    return max((layout.fit(keys) for layout in layouts), key=lambda fit: fit.matches)
+
+
+def leading_axis(pattern: str, summary: str) -> Step:
+    def drop(tensor: LazyTensor) -> LazyTensor:
+        return tensor.reshaped(*tensor.shape[1:])
+
+    return Step(pattern, drop, lambda tensor: tensor.reshaped(1, *tensor.shape), summary)
+
+
+# nn.Linear stores [out, in] and GPT-2's Conv1D [in, out]. attn.c_proj is square, so no shape
+# error would show that it had been left out.
+TRANSPOSE = Step(
+    BLOCK_MATRICES,
+    LazyTensor.transposed,
+    LazyTensor.transposed,
+    "transposed the four matrices of each block, the square attn.c_proj included",
+)

@@ -1,0 +1,143 @@
+"""Find the checkpoint that a path means: a file, a TensorFlow prefix, a folder or an archive."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from hf_gpt2_port import limits, record
+from hf_gpt2_port.containers import archives
+from hf_gpt2_port.containers.opening import is_archive, open_weights
+from hf_gpt2_port.errors import CheckpointError, some
+from hf_gpt2_port.files import SourceFiles, beside
+from hf_gpt2_port.formats import detection
+from hf_gpt2_port.formats.base import RunFiles, Source
+from hf_gpt2_port.options import ReadOptions
+from hf_gpt2_port.sniffing import Kind, refuse_placeholder, sniff
+
+POINTERS = ("checkpoint", "latest_checkpointed_iteration.txt")
+WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".h5", ".msgpack", ".index")
+IRRELEVANT = re.compile(r"\..*|__MACOSX|__pycache__|node_modules|site-packages")
+BUNDLE_PART = re.compile(r"(.+)\.(meta|data-\d+-of-\d+)")
+SHARD = re.compile(r"(.+)-\d+-of-\d+(\.\w+)")
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    path: Path
+    run: tuple[str, ...]  # the same for the checkpoints of one training run
+    rank: tuple[int, ...] = ()  # within the run, the highest wins
+    convention: RunFiles | None = None
+
+
+def locate(path: Path, files: SourceFiles, options: ReadOptions) -> Path:
+    if not os.path.exists(path):  # noqa: PTH110  (Path's own raises on a name that is too long)
+        if index := beside(path, f"{path.name}.index"):
+            return index
+        raise CheckpointError(
+            f"{path} does not exist. Check the path; a model on the Hub is written hf:org/name."
+        )
+    if path.is_dir():
+        return _search(path, path, files, options)
+    if path.name in POINTERS and path.is_file() and sniff(path) is None:
+        return _search(path.parent, path.parent, files, options)
+    path = _entry_file(path)
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing, or not a regular file. Copy it there.")
+    refuse_placeholder(path)
+    if not is_archive(path):
+        return path
+    folder = files.unpacking(path, Path(tempfile.mkdtemp(dir=files.scratch)))
+    (archives.unpack_zip if sniff(path) is Kind.ZIP else archives.unpack_tar)(path, folder)
+    return _search(folder, path, files, options)
+
+
+def _entry_file(path: Path) -> Path:
+    """For one of a checkpoint's several files, the one that lists the others."""
+    if part := BUNDLE_PART.fullmatch(path.name):
+        return beside(path, f"{part[1]}.index") or path.with_name(f"{part[1]}.index")
+    shard = SHARD.fullmatch(path.name)
+    return (beside(path, f"{shard[1]}{shard[2]}.index.json") if shard else None) or path
+
+
+def _search(folder: Path, shown: Path, files: SourceFiles, options: ReadOptions) -> Path:
+    """A checkpoint in the folder itself comes before any further down, and ours come last."""
+    paths = list(dict.fromkeys(_entry_file(path) for path in _walk(folder)))
+    if any(path.suffix == ".distcp" or path.name == "common.pt" for path in paths):
+        raise detection.distributed(shown)
+    ours = {p for p in {path.parent for path in paths} if p != folder and record.read_record(p)}
+    tiers = [
+        [path for path in paths if path.parent == folder],
+        [path for path in paths if path.parent != folder and path.parent not in ours],
+        [path for path in paths if path.parent in ours],
+    ]
+    others: list[Path] = []
+    for tier in tiers:
+        latest = _latest_of_each_run([_candidate(path, folder) for path in tier])
+        # A trainer's own file counts even if damaged, or an older one would stand in unnoticed.
+        found = [c.path for c in latest if c.convention or _is_model(c.path, files, options)]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            names = some([str(path.relative_to(folder)) for path in found], 12)
+            raise CheckpointError(f"{shown} holds several checkpoints: {names}. Pass one of them.")
+        others += [c.path for c in latest if c.path.suffix.lower() in WEIGHT_SUFFIXES]
+    if others:  # reading the likeliest one says what is wrong with it
+        return max(others, key=lambda path: path.stat().st_size)
+    if (folder / "data.pkl").is_file():
+        raise CheckpointError(f"{shown} is an unzipped torch file. Zip the folder and pass that.")
+    packed = [path.name for path in paths if sniff(path) in (Kind.TAR, Kind.ZIP)]
+    hint = f"Pass {packed[0]} itself." if packed else "Pass the folder that the trainer saved to."
+    raise CheckpointError(f"There is no checkpoint in {shown}. {hint}")
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    seen, count = set(), 0
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        here = Path(parent)
+        is_new = here.resolve() not in seen
+        seen.add(here.resolve())
+        deeper = is_new and len(here.relative_to(folder).parts) < limits.SEARCH_DEPTH
+        folders[:] = sorted(name for name in folders if deeper and not IRRELEVANT.fullmatch(name))
+        count += len(names) + 1
+        if count > limits.SEARCH_FILES:
+            raise CheckpointError(
+                f"{folder} has more than {limits.SEARCH_FILES:,} files, too many to search. "
+                "Pass the checkpoint, or its own folder."
+            )
+        paths = (here / name for name in sorted(names) if is_new and not IRRELEVANT.fullmatch(name))
+        yield from (path for path in paths if path.is_file() and os.access(path, os.R_OK))
+
+
+def _candidate(path: Path, folder: Path) -> _Candidate:
+    name = path.relative_to(folder).as_posix()
+    for convention in (format.run_files for format in detection.FORMATS.values()):
+        for position, pattern in enumerate(convention.patterns if convention else ()):
+            if convention and (match := re.search(rf"(?<![^/]){pattern}$", name)):
+                groups = match.groupdict()
+                run = (name[: match.start()], convention.trainer, groups.get("run") or "")
+                # A trainer's final save has no step, and comes after all that have one.
+                step = groups.get("step")
+                return _Candidate(path, run, (not step, int(step or 0), -position), convention)
+    return _Candidate(path, (name,))
+
+
+def _latest_of_each_run(candidates: list[_Candidate]) -> list[_Candidate]:
+    current = [c for c in candidates if c.convention and c.convention.is_current(c.path)]
+    settled = {candidate.run[:2] for candidate in current}
+    runs: dict[tuple[str, ...], list[_Candidate]] = {}
+    for candidate in [*current, *(c for c in candidates if c.run[:2] not in settled)]:
+        runs.setdefault(candidate.run, []).append(candidate)
+    return [max(run, key=lambda candidate: candidate.rank) for run in runs.values()]
+
+
+def _is_model(path: Path, files: SourceFiles, options: ReadOptions) -> bool:
+    if sniff(path) in (None, Kind.TAR, Kind.PICKLE):
+        return False
+    trial = SourceFiles(files.scratch)  # what is merely looked at is no part of the source
+    try:
+        return bool(detection.claimants(Source(path, open_weights(path, trial), trial, options)))
+    except CheckpointError:
+        return False

@@ -1,0 +1,1 @@
+"""Each trainer's tokenizer, as the contents of a tokenizer.json."""

@@ -1,0 +1,93 @@
+"""GPT-2's kind of tokenizer, from a table of tokens and a list of merges."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from hf_gpt2_port.errors import CheckpointError, damaged
+from hf_gpt2_port.files import SourceFiles, beside
+from hf_gpt2_port.tokenization.vocabulary import (
+    BYTE_LEVEL,
+    END_OF_TEXT,
+    Vocabulary,
+    added_token,
+    bpe_spec,
+    require_token_ids,
+)
+
+OPENAI_NAMES = ("encoder.json", "vocab.bpe")
+HF_NAMES = ("vocab.json", "merges.txt")
+KERAS_NAMES = ("assets/tokenizer/vocabulary.json", "assets/tokenizer/merges.txt")
+VERSION_LINE = "#version: 0.2"
+STAGE = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+
+
+def find_byte_level(near: Path, names: tuple[str, str], files: SourceFiles) -> Vocabulary | None:
+    tokens, merges = (beside(near, name) for name in names)
+    if tokens and merges:
+        return read_byte_level(tokens, merges, files)
+    if found := tokens or merges:
+        raise CheckpointError(
+            f"{found} is only half of the tokenizer: {names[bool(tokens)]} is missing. "
+            "Copy it there, or pass --tokenizer."
+        )
+    return None
+
+
+def read_byte_level(tokens_path: Path, merges_path: Path, files: SourceFiles) -> Vocabulary:
+    tokens = files.json(tokens_path)
+    require_token_ids(tokens_path, tokens)
+    lines = [line for line in files.text(merges_path).split("\n") if line.strip()]
+    # OpenAI's encoder skips the first line whatever it holds. Keras writes no version line.
+    if lines and (lines[0].lstrip().startswith("#version") or merges_path.suffix == ".bpe"):
+        del lines[0]
+    merges = [line.split() for line in lines]
+    _require_matching(tokens, merges, tokens_path, merges_path)
+    ends = [END_OF_TEXT] if END_OF_TEXT in tokens else []
+    spec = bpe_spec(
+        tokens,
+        merges,
+        model={"continuing_subword_prefix": "", "end_of_word_suffix": ""},
+        added_tokens=[added_token(token, tokens[token], special=True) for token in ends],
+        **dict.fromkeys(("pre_tokenizer", "post_processor", "decoder"), STAGE),
+    )
+    special = {role: token for token in ends for role in ("bos_token", "eos_token", "unk_token")}
+    return Vocabulary(BYTE_LEVEL, f"{tokens_path.name} and {merges_path.name}", spec, special)
+
+
+def looks_like_merges(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"#version" in file.read(16)
+
+
+def with_prefix_space(vocabulary: Vocabulary, wanted: bool) -> Vocabulary:
+    spec = {**vocabulary.spec, "pre_tokenizer": STAGE | {"add_prefix_space": wanted}}
+    return replace(
+        vocabulary, spec=spec, options={**vocabulary.options, "add_prefix_space": wanted}
+    )
+
+
+def merges_text(vocabulary: Vocabulary) -> str:
+    lines = [VERSION_LINE, *map(" ".join, vocabulary.spec["model"]["merges"])]
+    return "\n".join(lines) + "\n"
+
+
+def _require_matching(
+    tokens: Mapping[str, int], merges: list[list[str]], tokens_path: Path, merges_path: Path
+) -> None:
+    for pair in merges:
+        if len(pair) != 2 or not (
+            pair[0] in tokens and pair[1] in tokens and "".join(pair) in tokens
+        ):
+            raise CheckpointError(
+                f"{merges_path} has the line {' '.join(pair)[:60]!r}, which does not merge two "
+                f"tokens of {tokens_path.name} into a third. Check that both files are whole, "
+                "and from the same model."
+            )
+    # Ids follow the merges. If the next token could be merged too, its line has been cut off.
+    last = max((tokens["".join(pair)] for pair in merges), default=-1)
+    following = min(((n, t) for t, n in tokens.items() if n > last and len(t) > 1), default=None)
+    if following:
+        token = following[1]
+        if any(token[:cut] in tokens and token[cut:] in tokens for cut in range(1, len(token))):
+            raise damaged(merges_path, f"it is truncated, with no merge for the token {token!r}")

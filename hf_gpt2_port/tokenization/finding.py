@@ -1,0 +1,53 @@
+"""The tokenizer that a user points to, as a folder or as one of its files."""
+
+from pathlib import Path
+
+from hf_gpt2_port.errors import CheckpointError
+from hf_gpt2_port.files import SourceFiles, beside
+from hf_gpt2_port.sniffing import Kind, refuse_placeholder, sniff
+from hf_gpt2_port.tokenization.byte_level import (
+    HF_NAMES,
+    KERAS_NAMES,
+    OPENAI_NAMES,
+    find_byte_level,
+)
+from hf_gpt2_port.tokenization.characters import read_characters
+from hf_gpt2_port.tokenization.pretrained import find_pretrained, read_tokenizer_json
+from hf_gpt2_port.tokenization.sentence_piece import looks_like_sentencepiece, read_sentencepiece
+from hf_gpt2_port.tokenization.vocabulary import Vocabulary
+
+
+def read_tokenizer(path: Path, files: SourceFiles) -> Vocabulary:
+    found = _in_folder(path, files) if path.is_dir() else _from_file(path, files)
+    if found is None:
+        raise CheckpointError(
+            f"There is no tokenizer at {path}. Pass --tokenizer a tokenizer.json, an sp.model, "
+            "a meta.pkl, or a folder with one of them or with GPT-2's two vocabulary files."
+        )
+    return found
+
+
+def _in_folder(folder: Path, files: SourceFiles) -> Vocabulary | None:
+    near = folder / "config.json"
+    found = (
+        find_byte_level(near, KERAS_NAMES, files)  # first: Keras has a tokenizer.json of its own
+        or find_pretrained(near, files)
+        or find_byte_level(near, OPENAI_NAMES, files)
+    )
+    single = beside(near, "sp.model") or beside(near, "meta.pkl")
+    return found or (_from_file(single, files) if single else None)
+
+
+def _from_file(path: Path, files: SourceFiles) -> Vocabulary | None:
+    if not path.is_file():
+        return None
+    refuse_placeholder(path)
+    if path.name in OPENAI_NAMES:
+        return find_byte_level(path, OPENAI_NAMES, files)
+    if path.name in (*HF_NAMES, "tokenizer.json"):
+        return find_pretrained(path, files)
+    if looks_like_sentencepiece(path):
+        return read_sentencepiece(path, files)
+    if sniff(path) is Kind.PICKLE:
+        return read_characters(path, files)
+    return read_tokenizer_json(path, files)
