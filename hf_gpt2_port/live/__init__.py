@@ -1,0 +1,1 @@
+"""A module in memory can be run, which settles what a file leaves open."""

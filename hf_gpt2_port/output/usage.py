@@ -1,0 +1,68 @@
+"""The lines of Python that use a converted model, for the summary and the card."""
+
+from hf_gpt2_port.checkpoint import Checkpoint
+
+
+def usage(checkpoint: Checkpoint, location: str) -> str:
+    """`location` is a Python expression for the folder."""
+    lines = (
+        _classifying(checkpoint, location)
+        if checkpoint.is_classifier
+        else _generating(checkpoint, location)
+    )
+    return "\n".join(lines)
+
+
+def _generating(checkpoint: Checkpoint, location: str) -> list[str]:
+    vocabulary = checkpoint.vocabulary
+    if vocabulary is None:
+        return [
+            "import torch",
+            "from transformers import AutoModelForCausalLM",
+            f"model = AutoModelForCausalLM.from_pretrained({location})",
+            "logits = model(torch.tensor([[0]])).logits  # there is no tokenizer, so it takes ids",
+        ]
+    return [
+        "from transformers import pipeline",
+        f'generate = pipeline("text-generation", {location})',
+        f'print(generate({_prompt(checkpoint)!r})[0]["generated_text"])',
+    ]
+
+
+def _classifying(checkpoint: Checkpoint, location: str) -> list[str]:
+    vocabulary = checkpoint.vocabulary
+    if vocabulary is None or (checkpoint.reads_padding and not vocabulary.options.get("pad_token")):
+        how = "padded as in training" if checkpoint.reads_padding else "of one text"
+        return [
+            "import torch",
+            "from transformers import AutoModelForSequenceClassification",
+            f"model = AutoModelForSequenceClassification.from_pretrained({location})",
+            f"ids = torch.tensor([[0]])  # the token ids {how}",
+            "print(model.config.id2label[model(ids).logits.argmax().item()])",
+        ]
+    lines = [
+        "from transformers import pipeline",
+        f'classify = pipeline("text-classification", {location})',
+    ]
+    texts, padding = f"[{_prompt(checkpoint)!r}]", 'padding="max_length", truncation=True'
+    if not checkpoint.reads_padding:
+        return [*lines, f"print(classify({texts}, truncation=True))"]
+    if checkpoint.padded_length:
+        return [
+            *lines,
+            f"print(classify({texts}, {padding}, max_length={checkpoint.padded_length}))",
+        ]
+    return [
+        *lines,
+        "def labels(texts, padded_length):  # the length that texts were padded to in training",
+        f"    return classify(texts, {padding}, max_length=padded_length)",
+    ]
+
+
+def _prompt(checkpoint: Checkpoint) -> str:
+    """One that this tokenizer can encode, and that leaves room in this context."""
+    vocabulary = checkpoint.vocabulary
+    known = vocabulary.ids if vocabulary else {}
+    if checkpoint.sizes.n_positions >= 16 and set("Hello") <= known.keys():
+        return "Hello"
+    return next((token for token in known if token.isalnum()), next(iter(known)))

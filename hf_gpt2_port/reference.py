@@ -1,0 +1,100 @@
+"""GPT-2's forward pass, written without transformers. It holds one weight at a time."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hf_gpt2_port import progress
+from hf_gpt2_port.activations import ACTIVATIONS, canonical
+from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint
+from hf_gpt2_port.tensors import cast
+
+COPY_LENGTH = 24
+HEAD_ROWS_AT_ONCE = 8192
+
+
+def hidden_states(
+    checkpoint: Checkpoint,
+    ids: Tensor,
+    dtype: torch.dtype = torch.float32,
+    head_counts: Sequence[int] | None = None,
+) -> Tensor:
+    """The final norm's output. With `head_counts`, each row of `ids` is run with its own."""
+    settings, tensors = checkpoint.settings, checkpoint.tensors
+    activation = ACTIVATIONS[canonical(settings.activation_function)]
+    counts = head_counts or [checkpoint.n_head] * len(ids)
+
+    def parameters(layer: str) -> list[Tensor]:
+        return [cast(tensors[f"{layer}.{part}"].load(), dtype) for part in ("weight", "bias")]
+
+    def norm(x: Tensor, layer: str) -> Tensor:
+        weight, bias = parameters(layer)
+        return functional.layer_norm(x, x.shape[-1:], weight, bias, settings.layer_norm_epsilon)
+
+    def linear(x: Tensor, layer: str) -> Tensor:
+        weight, bias = parameters(layer)
+        return x @ weight + bias
+
+    def attend(qkv: Tensor, heads: int, block: int) -> Tensor:
+        query, key, value = qkv.unflatten(-1, (3, heads, -1)).permute(1, 2, 0, 3)
+        scores = query @ key.mT
+        if settings.scale_attn_weights:
+            scores /= math.sqrt(query.shape[-1])
+        if settings.scale_attn_by_inverse_layer_idx:
+            scores /= block + 1
+        weights = scores.masked_fill(future, -math.inf).softmax(-1)
+        return torch.matmul(weights, value).transpose(0, 1).flatten(1)
+
+    length = ids.shape[1]
+    future = torch.ones(length, length, dtype=torch.bool).triu(1)
+    x = tensors[EMBEDDING].load()[ids].to(dtype) + tensors["wpe.weight"].load()[:length].to(dtype)
+    for block in progress.track(range(checkpoint.sizes.n_layer), "Running the model", "block"):
+        h = f"h.{block}"
+        qkv = linear(norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn")
+        mixed = [attend(row, heads, block) for row, heads in zip(qkv, counts, strict=True)]
+        x = x + linear(torch.stack(mixed), f"{h}.attn.c_proj")
+        x = x + linear(activation(linear(norm(x, f"{h}.ln_2"), f"{h}.mlp.c_fc")), f"{h}.mlp.c_proj")
+    return norm(x, "ln_f")
+
+
+def project(hidden: Tensor, head: Tensor) -> Tensor:
+    parts = [hidden @ cast(rows, hidden.dtype).T for rows in head.split(HEAD_ROWS_AT_ONCE)]
+    return torch.cat(parts, -1)
+
+
+def logits(checkpoint: Checkpoint, ids: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    hidden = hidden_states(checkpoint, ids, dtype)
+    return project(hidden, checkpoint.tensors[checkpoint.head_name].load())
+
+
+def random_ids(checkpoint: Checkpoint, length: int, seed: int = 0) -> Tensor:
+    tokens = checkpoint.vocabulary.size if checkpoint.vocabulary else checkpoint.trained_rows
+    return torch.randint(tokens, (1, length), generator=torch.Generator().manual_seed(seed))
+
+
+def repeated_ids(checkpoint: Checkpoint, seed: int = 0) -> Tensor:
+    """Random ids, twice over. Only attention that is wired right can predict the second copy."""
+    context = checkpoint.sizes.n_positions
+    once = random_ids(checkpoint, max(1, min(COPY_LENGTH, context // 2)), seed)
+    return once.repeat(1, 2)[:, :context]
+
+
+def second_copy(sequence: Tensor) -> Tensor:
+    """The positions from which the second copy can be predicted: all of it but its last."""
+    return sequence[:, sequence.shape[1] // 2 : -1]
+
+
+def copy_loss(second_copy_logits: Tensor, ids: Tensor) -> float | None:
+    """None if the context is too short to hold a copy."""
+    targets = ids[0, ids.shape[1] // 2 + 1 :]
+    return functional.cross_entropy(second_copy_logits[0], targets).item() if len(targets) else None
+
+
+def largest_difference(checkpoint: Checkpoint, left: Tensor, right: Tensor) -> float:
+    """In log-probabilities. A classifier may have a single output, so there it is in logits."""
+    if not checkpoint.is_classifier:
+        left, right = left.log_softmax(-1), right.log_softmax(-1)
+    return (left - right).abs().nan_to_num(torch.inf).max().item()

@@ -1,0 +1,122 @@
+"""What an operation found, did and measured: as data for programs, and in words for people."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint
+from hf_gpt2_port.tensors import dtype_name
+
+WIDTH = 100
+LOCAL_FIELDS = ("output", "usage", "sample", "needs", "url", "files")
+CHECKS = {
+    "tensors_compared": "all {} stored tensors equal the source's bit for bit, after those steps",
+    "log_prob_error": "stock transformers is within {:.1e} of a reference forward pass",
+    "module_error": "the module's own forward pass is within {:.1e} of that reference, in float64",
+    "module_log_prob_error": "stock transformers is within {:.1e} of the module's own forward pass",
+    "padding_probability": "the padding takes at most {:.1e} of the probability",
+    "tokenizer_texts": "AutoTokenizer gives the expected ids on {} texts",
+    "copy_loss": "loss {:.2f} on repeated random tokens (near 0 if it copies; small models cannot)",
+    "cast_error": "the cast moves log-probabilities by up to {:.1e}",
+    "gelu_error": "the trainer's other GELU form moves log-probabilities by up to {:.1e}",
+}
+
+
+@dataclass(frozen=True)
+class Report:
+    """`str` gives the summary that the command prints, and `to_dict` what --json does."""
+
+    format: str
+    model: dict[str, Any]
+    tokenizer: dict[str, Any] | None
+    steps: list[str]
+    dropped: list[str]
+    assumptions: list[str]
+    limits: list[str]
+    source_files: list[dict[str, Any]] = field(default_factory=list)
+    verification: dict[str, float] = field(default_factory=dict)
+    exported_to: str | None = None
+    # The rest may hold local paths or the user's text, and stays out of conversion.json.
+    output: str | None = None
+    files: list[str] = field(default_factory=list)
+    usage: str | None = None
+    sample: str | None = None
+    needs: dict[str, str] = field(default_factory=dict)
+    url: str | None = None
+
+    @staticmethod
+    def of(checkpoint: Checkpoint, **rest: Any) -> "Report":
+        vocabulary = checkpoint.vocabulary
+        model = asdict(checkpoint.sizes) | asdict(checkpoint.settings)
+        model |= {
+            "task": "text-classification" if checkpoint.is_classifier else "text-generation",
+            "labels": list(checkpoint.config.get("id2label", {}).values()) or None,
+            "tied": checkpoint.head_name == EMBEDDING,
+            "lora_scale": checkpoint.lora_scale,
+            "dtype": dtype_name(checkpoint.dtype),
+            "parameters": sum(t.nbytes // t.dtype.itemsize for t in checkpoint.tensors.values()),
+        }
+        return Report(
+            checkpoint.format,
+            model,
+            {"kind": vocabulary.kind, "origin": vocabulary.origin, "tokens": vocabulary.size}
+            if vocabulary
+            else None,
+            **{kind: list(notes) for kind, notes in asdict(checkpoint.notes).items()} | rest,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def to_record(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key not in LOCAL_FIELDS}
+
+    def __str__(self) -> str:
+        names = ", ".join(file["name"] for file in self.source_files) or "a module in memory"
+        hint = "" if self.tokenizer else " of its own; --tokenizer adds one"
+        sections = {
+            "Found": [f"{self.format}: {names}", *model_in_words(self.model)],
+            "Tokenizer": [tokenizer_in_words(self.tokenizer) + hint],
+            "Did": self.steps,
+            "Dropped": self.dropped,
+            "Assumed": self.assumptions,
+            "Measured": checks_in_words(self.verification),
+            "Note": self.limits,
+            "Needs": [f"{flag}: {reason}" for flag, reason in self.needs.items()],
+            "Sample": [] if self.sample is None else self.sample.split("\n"),
+            "Wrote": [self.output] if self.output else [],
+            "Pushed": [self.url] if self.url else [],
+        }
+        return "\n\n".join(filter(None, [table(sections), self.usage]))
+
+
+def tokenizer_in_words(tokenizer: Mapping[str, Any] | None) -> str:
+    return "{kind}, {tokens:,} tokens, from {origin}".format(**tokenizer) if tokenizer else "none"
+
+
+def model_in_words(model: Mapping[str, Any]) -> list[str]:
+    head = "tied head" if model["tied"] else "untied head"
+    if model["task"] == "text-classification":
+        head = "classifier" + (f" ({', '.join(model['labels'])})" if model["labels"] else "")
+    return [
+        f"{model['n_layer']} layers, {model['n_head'] or '?'} heads, width {model['n_embd']}, "
+        f"context {model['n_positions']}, vocabulary {model['vocab_size']:,}",
+        "{parameters:,} parameters, {dtype}, {activation_function}, ".format(**model) + head,
+    ]
+
+
+def checks_in_words(measured: Mapping[str, float]) -> list[str]:
+    return [words.format(measured[key]) for key, words in CHECKS.items() if key in measured]
+
+
+def table(sections: Mapping[str, Sequence[str]]) -> str:
+    rows = []
+    for title, lines in sections.items():
+        for number, line in enumerate(lines):
+            label = f"{'' if number else title:<11}"
+            wrapped = textwrap.wrap(
+                line, WIDTH - 11, break_long_words=False, break_on_hyphens=False
+            )
+            rows.append((label + ("\n" + " " * 13).join(wrapped)).rstrip())
+    return "\n".join(rows)

@@ -1,0 +1,1 @@
+"""Functions from one Checkpoint to the next, shared by all formats."""

@@ -1,0 +1,77 @@
+"""Measure a head count that was never recorded: a trained model copies only with the right one."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from hf_gpt2_port import reference
+from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint
+from hf_gpt2_port.errors import MissingSettingError
+
+USUAL_HEAD_SIZE = 64
+ACCEPTED_HEAD_SIZES = range(16, 257)
+# Other sizes compete too: if the truth is among them, its neighbour must not win by default.
+SMALLEST_RIVAL_SIZE = 4
+MARGIN = 0.75
+FINALISTS = 4
+
+
+def with_measured_head_count(checkpoint: Checkpoint) -> Checkpoint:
+    if checkpoint.settings.n_head:
+        return checkpoint
+    width = checkpoint.sizes.n_embd
+    counts = [count for count in divisors(width) if width // count >= SMALLEST_RIVAL_SIZE]
+    first = _copy_losses(checkpoint, counts, seed=0)
+    best = _clear_winner(checkpoint, first)
+    if best is None or best != _clear_winner(
+        checkpoint, _copy_losses(checkpoint, list(first)[:FINALISTS], seed=1)
+    ):
+        raise unknown_head_count(checkpoint)
+    right, next_best = list(first.values())[:2]
+    return checkpoint.with_settings(n_head=best).noting(
+        "steps",
+        f"measured the head count, {best}: loss {right:.2f} on repeated tokens, "
+        f"against {next_best:.2f} for the next best count",
+    )
+
+
+def divisors(width: int) -> list[int]:
+    return [count for count in range(1, width + 1) if width % count == 0]
+
+
+def unknown_head_count(checkpoint: Checkpoint) -> MissingSettingError:
+    width = checkpoint.sizes.n_embd
+    usual, rest = divmod(width, USUAL_HEAD_SIZE)
+    hint = f"it must divide the width, {width}" if rest else f"at this width it is usually {usual}"
+    return MissingSettingError(
+        f"{checkpoint.origin} does not record its head count, and measuring did not settle it. "
+        f"Pass --n-head with the number it was trained with: {hint}."
+    )
+
+
+def _copy_losses(checkpoint: Checkpoint, counts: Sequence[int], seed: int) -> dict[int, float]:
+    """By head count, the lowest loss first."""
+    ids = reference.repeated_ids(checkpoint, seed)
+    if len(counts) < 2:
+        return {}
+    hidden = reference.hidden_states(checkpoint, ids.expand(len(counts), -1), torch.float32, counts)
+    # A classifier has lost its language-model head, but most began with it tied.
+    head = checkpoint.tensors[EMBEDDING if checkpoint.is_classifier else checkpoint.head_name]
+    logits = reference.project(reference.second_copy(hidden), head.load())
+    losses = [reference.copy_loss(row[None], ids) for row in logits]
+    finite = [
+        (loss, n)
+        for loss, n in zip(losses, counts, strict=True)
+        if loss is not None and math.isfinite(loss)
+    ]
+    return {count: loss for loss, count in sorted(finite)}
+
+
+def _clear_winner(checkpoint: Checkpoint, losses: dict[int, float]) -> int | None:
+    if len(losses) < 2:
+        return None
+    (count, loss), (_, next_best) = list(losses.items())[:2]
+    copies = loss < math.log(checkpoint.sizes.vocab_size) / 4
+    is_usual = checkpoint.sizes.n_embd // count in ACCEPTED_HEAD_SIZES
+    return count if copies and is_usual and next_best - loss >= MARGIN else None

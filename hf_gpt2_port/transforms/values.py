@@ -1,0 +1,38 @@
+"""Refuse weights that are not finite, and change their dtype on request."""
+
+from dataclasses import replace
+
+import torch
+
+from hf_gpt2_port import progress
+from hf_gpt2_port.checkpoint import Checkpoint
+from hf_gpt2_port.errors import CheckpointError, UsageError
+from hf_gpt2_port.layouts.importing import grouped
+from hf_gpt2_port.tensors import LazyTensor, dtype_name, in_memory_order
+
+
+def require_finite(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> None:
+    """As they are, and as they would be in `dtype`."""
+    extremes = {n: _extremes(t) for n, t in progress.track(checkpoint.tensors.items(), "Reading")}
+    if broken := [name for name, ends in extremes.items() if not ends.isfinite().all()]:
+        raise CheckpointError(
+            f"{checkpoint.origin} has NaN or infinite values in {grouped(broken)}. "
+            "The training run probably diverged: use an earlier checkpoint."
+        )
+    if dtype and (large := [n for n, e in extremes.items() if not e.to(dtype).isfinite().all()]):
+        raise UsageError(
+            f"In {checkpoint.origin}, {grouped(large)} would overflow {dtype_name(dtype)}. "
+            "Use a --dtype with a wider range, or none."
+        )
+
+
+def with_dtype(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Checkpoint:
+    if dtype is None or all(tensor.dtype == dtype for tensor in checkpoint.tensors.values()):
+        return checkpoint
+    tensors = {name: tensor.to(dtype) for name, tensor in checkpoint.tensors.items()}
+    return replace(checkpoint, tensors=tensors).noting("steps", f"cast to {dtype_name(dtype)}")
+
+
+def _extremes(tensor: LazyTensor) -> torch.Tensor:
+    # aminmax shows NaN and infinity too, and unlike isfinite it allocates nothing.
+    return torch.stack(tuple(in_memory_order(tensor.load()).aminmax()))

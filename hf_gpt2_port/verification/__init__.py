@@ -1,0 +1,1 @@
+"""Compare a Hugging Face folder with a Checkpoint, and name what differs."""

@@ -1,0 +1,120 @@
+"""Every check of a folder against a Checkpoint, with all the differences reported at once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationConfig, GPT2Config
+
+from hf_gpt2_port import reference
+from hf_gpt2_port.checkpoint import Checkpoint
+from hf_gpt2_port.errors import parsing
+from hf_gpt2_port.output.pretrained import Model
+from hf_gpt2_port.tensors import LazyTensor
+from hf_gpt2_port.transforms.padding import LARGEST_LEAK
+from hf_gpt2_port.verification import outputs
+from hf_gpt2_port.verification.settings import compare_settings, compare_special_ids
+from hf_gpt2_port.verification.tensors import compare_tensors
+from hf_gpt2_port.verification.tokenizer import compare_tokenizer, load_tokenizer, probe_texts
+
+
+@dataclass
+class Findings:
+    problems: list[str]
+    logits: Tensor  # of the reference pass, on the repeated ids
+    measured: dict[str, float] = field(default_factory=dict)
+    # As stock transformers reloaded them.
+    model: Model | None = None
+    tokenizer: Any | None = None
+
+
+def load_config(folder: Path) -> GPT2Config:
+    with parsing(folder / "config.json", "a config that transformers can load"):
+        return GPT2Config.from_pretrained(folder)
+
+
+def check_folder(
+    checkpoint: Checkpoint,
+    folder: Path,
+    stored: Mapping[str, LazyTensor],
+    *,
+    every_token: bool = False,
+) -> Findings:
+    config, generation = load_config(folder), _load_generation_config(folder)
+    problems = compare_tensors(checkpoint, stored) + compare_settings(checkpoint, config)
+    ids = reference.repeated_ids(checkpoint)
+    expected = reference.logits(checkpoint, ids)
+    findings = Findings(problems, expected, {"tensors_compared": len(checkpoint.tensors)})
+    if not findings.problems:  # otherwise it is known to differ, and may not even load
+        findings.model = outputs.reload_model(checkpoint, folder, stored)
+        _compare_outputs(
+            findings, checkpoint, ids, outputs.model_logits(findings.model, ids), expected
+        )
+    if checkpoint.added_rows and not checkpoint.is_classifier:
+        _check_padding(findings, checkpoint, expected, generation)
+    findings.tokenizer = load_tokenizer(folder)
+    _check_tokenizer(findings, checkpoint, every_token)
+    findings.problems += compare_special_ids(config, generation, findings.tokenizer)
+    return findings
+
+
+def _load_generation_config(folder: Path) -> GenerationConfig | None:
+    path = folder / "generation_config.json"
+    with parsing(path, "a generation config that transformers can load"):
+        return GenerationConfig.from_pretrained(folder) if path.is_file() else None
+
+
+def _compare_outputs(
+    findings: Findings, checkpoint: Checkpoint, ids: Tensor, found: Tensor, expected: Tensor
+) -> None:
+    error = findings.measured["log_prob_error"] = reference.largest_difference(
+        checkpoint, found, expected
+    )
+    if error > outputs.TOLERANCE:
+        findings.problems.append(
+            f"stock transformers' log-probabilities differ from the reference pass's by "
+            f"{error:.2g}, and {outputs.TOLERANCE} is allowed"
+        )
+    if not checkpoint.is_classifier:
+        loss = reference.copy_loss(reference.second_copy(found), ids)
+        findings.measured |= {} if loss is None else {"copy_loss": loss}
+
+
+def _check_padding(
+    findings: Findings, checkpoint: Checkpoint, logits: Tensor, generation: GenerationConfig | None
+) -> None:
+    """On the checkpoint's own weights, so that another fault cannot hide this one."""
+    share = findings.measured["padding_probability"] = outputs.padding_probability(
+        checkpoint, logits
+    )
+    padding = range(checkpoint.trained_rows, checkpoint.sizes.vocab_size)
+    suppressed = set(generation.suppress_tokens or ()) if generation else set()
+    if not share <= LARGEST_LEAK and not suppressed.issuperset(padding):
+        rows = checkpoint.tensors[checkpoint.head_name].load()[padding.start :]
+        kind = "rows" if rows.any() else "rows of zeros"
+        findings.problems.append(
+            f"the padding ({len(padding):,} {kind}) takes up to {100 * share:.3g}% of the "
+            "probability"
+        )
+
+
+def _check_tokenizer(findings: Findings, checkpoint: Checkpoint, every_token: bool) -> None:
+    vocabulary, tokenizer, rows = (
+        checkpoint.vocabulary,
+        findings.tokenizer,
+        checkpoint.sizes.vocab_size,
+    )
+    if tokenizer is not None and len(tokenizer) > rows:
+        findings.problems.append(f"the tokenizer has {len(tokenizer):,} tokens for {rows:,} rows")
+    if vocabulary is None:
+        return
+    if tokenizer is not None:
+        texts = probe_texts(vocabulary, every_token=every_token)
+        findings.problems += compare_tokenizer(vocabulary, tokenizer, texts)
+        findings.measured["tokenizer_texts"] = len(texts)
+    elif not checkpoint.implies_gpt2_tokenizer:
+        findings.problems.append(
+            f"there is no tokenizer, though the checkpoint has {vocabulary.origin}"
+        )

@@ -1,0 +1,56 @@
+"""What the reloaded model computes, against the reference pass."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from transformers import GPT2ForSequenceClassification
+
+from hf_gpt2_port.checkpoint import Checkpoint, stored_name
+from hf_gpt2_port.output.pretrained import Model, model_class
+from hf_gpt2_port.tensors import LazyTensor, cast
+
+TOLERANCE = 2e-3
+
+
+class _InFloat32(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return cast(weight, torch.float32)
+
+
+def reload_model(checkpoint: Checkpoint, folder: Path, stored: Mapping[str, LazyTensor]) -> Model:
+    """Computes in float32, yet stays mapped: each weight is widened only as it is used."""
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in stored.values():
+        sizes[tensor.dtype] += tensor.nbytes
+    usual = max(sizes, key=sizes.__getitem__)
+    model: Model = model_class(checkpoint).from_pretrained(
+        folder,
+        dtype=usual,
+        attn_implementation="sdpa",
+        use_safetensors=True,
+        trust_remote_code=False,
+    )
+    for name, tensor in stored.items():
+        if tensor.dtype != usual:  # from_pretrained has one dtype for all, and has rounded this one
+            model.get_parameter(stored_name(name)).data = tensor.load()
+    model.requires_grad_(False)
+    for module in list(model.modules()):
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.dtype != torch.float32:
+                parametrize.register_parametrization(module, name, _InFloat32(), unsafe=True)
+    return model
+
+
+def model_logits(model: Model, ids: Tensor) -> Tensor:
+    """At every position, for a classifier too."""
+    head = model.score if isinstance(model, GPT2ForSequenceClassification) else model.lm_head
+    logits: Tensor = head(model.transformer(ids, use_cache=False).last_hidden_state)
+    return logits
+
+
+def padding_probability(checkpoint: Checkpoint, logits: Tensor) -> float:
+    return logits.softmax(-1)[..., checkpoint.trained_rows :].sum(-1).max().item()

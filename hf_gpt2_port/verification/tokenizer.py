@@ -1,0 +1,56 @@
+"""The ids that stock AutoTokenizer gives, against those of the checkpoint's tokenizer."""
+
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from hf_gpt2_port.errors import parsing
+from hf_gpt2_port.tokenization.vocabulary import CHARACTERS, Vocabulary, placeholder
+
+FILES = ("tokenizer.json", "vocab.json")
+TEXTS = [
+    "To be, or not to be: that's the 1st question.",
+    "  two spaces,  two more and one at the end ",
+    "First line.\nSecond line.\n\n\tAn indented one.\n",
+    "Grüße aus Köln, 日本語 and a snowman ☃",
+]
+TOKENS_IN_A_TEXT = 50
+SAMPLED_TOKENS = 1000
+
+
+def load_tokenizer(folder: Path) -> Any | None:
+    if not any((folder / name).is_file() for name in FILES):
+        return None
+    with parsing(folder / "tokenizer.json", "a tokenizer that transformers can load"):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def probe_texts(vocabulary: Vocabulary, *, every_token: bool) -> list[str]:
+    """Awkward texts, and texts made of the vocabulary itself, which exercise its merges."""
+    stride = 1 if every_token else max(1, vocabulary.size // SAMPLED_TOKENS)
+    words = vocabulary.backend.decode_batch([[n] for n in range(0, vocabulary.size, stride)])
+    # Normalisers disagree on stray combining marks, which no real text starts a word with.
+    words = [word for word in words if not any(unicodedata.category(c)[0] == "M" for c in word)]
+    starts = range(0, len(words), TOKENS_IN_A_TEXT)
+    texts = [*TEXTS, *(" ".join(words[start : start + TOKENS_IN_A_TEXT]) for start in starts)]
+    if vocabulary.kind == CHARACTERS:
+        return ["".join(c for c in text if c in vocabulary.ids) for text in texts]
+    return [*texts, placeholder(vocabulary.size)]
+
+
+def compare_tokenizer(vocabulary: Vocabulary, tokenizer: Any, texts: list[str]) -> list[str]:
+    for text in texts:
+        expected = vocabulary.encode(text)
+        with parsing("The folder's tokenizer", "one that can encode the checkpoint's texts"):
+            found = tokenizer(text, verbose=False)["input_ids"]
+        if found != expected:
+            at = next(
+                (n for n, (a, b) in enumerate(zip(found, expected, strict=False)) if a != b), 0
+            )
+            return [
+                f"the tokenizer is not the checkpoint's ({vocabulary.origin}): in {text[:40]!r} "
+                f"it gives the ids {found[at : at + 5]} for {expected[at : at + 5]}"
+            ]
+    return []
