@@ -1,0 +1,71 @@
+"""Convert GPT-2 checkpoints from any trainer to a verified Hugging Face folder, and back."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hf_gpt2_port.errors import (
+    CheckpointError,
+    MissingSettingError,
+    NetworkError,
+    OutputError,
+    PortError,
+    UsageError,
+    VerificationError,
+)
+
+if TYPE_CHECKING:
+    from hf_gpt2_port.operations.converting import convert
+    from hf_gpt2_port.operations.exporting import export
+    from hf_gpt2_port.operations.inspecting import inspect
+    from hf_gpt2_port.operations.loading import load
+    from hf_gpt2_port.operations.pushing import push
+    from hf_gpt2_port.operations.verifying import verify
+    from hf_gpt2_port.report import Report
+    from hf_gpt2_port.tutorial.loading import load_weights_into_gpt
+    from hf_gpt2_port.tutorial.model import GPTModel
+    from hf_gpt2_port.tutorial.params import download_and_load_gpt2
+
+__version__ = "0.1.0"
+__all__ = [
+    "CheckpointError",
+    "GPTModel",
+    "MissingSettingError",
+    "NetworkError",
+    "OutputError",
+    "PortError",
+    "Report",
+    "UsageError",
+    "VerificationError",
+    "convert",
+    "download_and_load_gpt2",
+    "export",
+    "inspect",
+    "load",
+    "load_weights_into_gpt",
+    "push",
+    "verify",
+]
+
+# Imported on first use, so that --help waits for neither torch nor transformers.
+_MODULES = {
+    "GPTModel": "tutorial.model",
+    "Report": "report",
+    "convert": "operations.converting",
+    "download_and_load_gpt2": "tutorial.params",
+    "export": "operations.exporting",
+    "inspect": "operations.inspecting",
+    "load": "operations.loading",
+    "load_weights_into_gpt": "tutorial.loading",
+    "push": "operations.pushing",
+    "verify": "operations.verifying",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from hf_gpt2_port.cli import run
+
+run()

@@ -1,0 +1,72 @@
+"""The gpt2-port command. Results go to standard output; progress and errors to standard error."""
+
+import gc
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NoReturn, TextIO
+
+import hf_gpt2_port
+from hf_gpt2_port.cli.parser import build_parser
+from hf_gpt2_port.errors import PortError, VerificationError
+
+INTERRUPTED = 130
+
+
+def run(command: str | None = None) -> NoReturn:
+    """The entry point. Collecting garbage and tearing torch down would take two seconds."""
+    gc.disable()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it tidies up too
+    status = main([command, *sys.argv[1:]] if command else sys.argv[1:])
+    os._exit(status)
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = vars(build_parser().parse_args(arguments or ["--help"]))
+    command, as_json = options.pop("command"), options.pop("json", False)
+    try:
+        result = _call(command, options)
+    except PortError as error:
+        is_answer = command == "verify" and isinstance(error, VerificationError)
+        if as_json:
+            problems = error.problems if isinstance(error, VerificationError) else []
+            _print(json.dumps({"ok": False, "error": str(error), "problems": problems}, indent=2))
+        if not is_answer:
+            _print(f"error: {error}", sys.stderr)
+        elif not as_json:
+            _print(str(error))
+        return 1
+    except KeyboardInterrupt:
+        _print(
+            "Interrupted. Nothing partial was left, and any earlier output is intact.", sys.stderr
+        )
+        return INTERRUPTED
+    if as_json:
+        _print(json.dumps({"ok": True, **result.to_dict()}, indent=2))
+    else:
+        _print(f"{result}\n\n{options['folder']} matches." if command == "verify" else str(result))
+    return 0
+
+
+def _call(command: str, options: dict[str, Any]) -> Any:
+    if "labels" in options:
+        options["labels"] = (
+            options["labels"][0] if len(options["labels"]) == 1 else options["labels"]
+        )
+    if command == "download":
+        from hf_gpt2_port.operations.downloading import download
+
+        return download(**options, progress=True)
+    return getattr(hf_gpt2_port, command)(**options, progress=True)
+
+
+def _print(text: str, stream: TextIO | None = None) -> None:
+    """Names come from untrusted files, so they must not reach a terminal as control codes."""
+    stream = stream or sys.stdout
+    safe = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    encoding = stream.encoding or "utf-8"
+    with suppress(BrokenPipeError):
+        print(safe.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

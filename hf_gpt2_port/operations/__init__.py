@@ -1,0 +1,1 @@
+"""What users call. Each command is one of these functions."""

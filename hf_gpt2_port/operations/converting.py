@@ -1,0 +1,96 @@
+"""`convert`: any checkpoint to a verified Hugging Face folder."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Unpack
+
+from torch import nn
+
+from hf_gpt2_port import record
+from hf_gpt2_port.errors import PortError, UsageError
+from hf_gpt2_port.files import output_path, user_path
+from hf_gpt2_port.operations.preparing import (
+    finish,
+    named_inputs,
+    resolve,
+    source_files,
+    wanted_dtype,
+)
+from hf_gpt2_port.operations.pushing import push, push_command
+from hf_gpt2_port.options import ModelOptions, PathLike, UploadOptions, parse_size, validate
+from hf_gpt2_port.output.card import CardOptions, starting_card, write_card
+from hf_gpt2_port.output.staging import staged
+from hf_gpt2_port.output.usage import usage
+from hf_gpt2_port.publishing.repository import Repository
+from hf_gpt2_port.report import Report
+from hf_gpt2_port.sources.reading import read_source, with_gpt2_tokenizer
+
+# save_pretrained holds one shard at a time, so this sets the peak memory.
+DEFAULT_SHARD_SIZE = "500MB"
+
+
+def convert(
+    source: PathLike | nn.Module,
+    output: PathLike,
+    *,
+    overwrite: bool = False,
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    prompt: str | None = None,
+    card: PathLike | None = None,
+    license: str | None = None,
+    language: str | Sequence[str] | None = None,
+    base_model: str | None = None,
+    push_to_hub: str | None = None,
+    public: bool = False,
+    replace: bool = False,
+    revision: str | None = None,
+    create_pr: bool = False,
+    **options: Unpack[ModelOptions],
+) -> Report:
+    """Write `source` to the folder `output`, which appears only once it has been verified.
+
+    `source` is a path, "hf:org/name", "openai:124M", or a module, which is then also verified
+    against its own forward pass. docs/reference.md describes the options.
+    """
+    validate(options, ModelOptions)
+    shard_size, destination = parse_size(max_shard_size), output_path(output)
+    upload = UploadOptions(public=public, replace=replace, revision=revision, create_pr=create_pr)
+    if push_to_hub is not None:
+        Repository(push_to_hub, upload).check()  # before the slow work
+    elif any(upload.values()):
+        raise UsageError("--public, --replace, --revision and --create-pr need --push-to-hub.")
+    inputs = named_inputs(source, options) + ([user_path(card)] if card else [])
+    with staged(destination, inputs, overwrite=overwrite) as stage:
+        with source_files(options, stage.scratch) as files:
+            model_card = starting_card(
+                CardOptions(card, license, language, base_model), stage.scratch
+            )
+            checkpoint = read_source(source, files, options)
+            stage.require_free(files.paths)
+            files.start_hashing()
+            resolved = resolve(checkpoint, source, options, wanted_dtype(options))
+            checkpoint = finish(with_gpt2_tokenizer(resolved.checkpoint, files), options)
+
+            # Only now, so that a refusal does not wait for transformers to load.
+            from hf_gpt2_port.operations.writing import write_and_verify
+
+            measured, sample = write_and_verify(checkpoint, resolved, stage, shard_size, prompt)
+            report = Report.of(checkpoint, source_files=files.describe(), verification=measured)
+            write_card(model_card, checkpoint, report, stage.folder)
+            written = record.write_record(stage.folder, report.to_record())
+        stage.place()
+    url = None
+    if push_to_hub is not None:
+        try:
+            url = push(
+                destination, push_to_hub, progress=bool(options.get("progress")), **upload
+            ).url
+        except PortError as error:
+            retry = push_command(destination, push_to_hub, upload)
+            raise type(error)(
+                f"{error}\n{destination} is complete. To upload it: {retry}"
+            ) from None
+    example = usage(checkpoint, repr(str(destination)))
+    return dataclasses.replace(
+        report, output=str(destination), files=written, usage=example, sample=sample, url=url
+    )

@@ -1,0 +1,96 @@
+"""The steps that all operations share, from an opened source to a finished Checkpoint."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from hf_gpt2_port import progress
+from hf_gpt2_port.checkpoint import Checkpoint
+from hf_gpt2_port.containers.contents import torch_dtype
+from hf_gpt2_port.errors import CheckpointError, PortError
+from hf_gpt2_port.files import SourceFiles
+from hf_gpt2_port.live.matching import Match, match_module
+from hf_gpt2_port.options import ExportOptions, ModelOptions, ReadOptions
+from hf_gpt2_port.sources.addresses import local_path
+from hf_gpt2_port.sources.reading import AnySource, noting_assumptions
+from hf_gpt2_port.transforms.classifiers import with_classifier_options
+from hf_gpt2_port.transforms.folds import fold
+from hf_gpt2_port.transforms.heads import with_measured_head_count
+from hf_gpt2_port.transforms.padding import with_padding
+from hf_gpt2_port.transforms.values import require_finite, with_dtype
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A checkpoint that stock GPT-2 can compute, in its own dtype and with its own rows."""
+
+    checkpoint: Checkpoint
+    match: Match | None  # if the source is a live module
+
+
+@contextmanager
+def source_files(options: ReadOptions, scratch: Path | None = None) -> Iterator[SourceFiles]:
+    """Fails if the files change before the block ends."""
+    with ExitStack() as stack:
+        stack.enter_context(progress.showing(bool(options.get("progress"))))
+        stack.enter_context(torch.no_grad())
+        folder = scratch or Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="gpt2-port-"))
+        )
+        files = stack.enter_context(closing(SourceFiles(folder)))
+        try:
+            yield files
+        except PortError as error:
+            files.require_unchanged()  # if they did, that is the real cause
+            error.args = (files.as_given(str(error)),)
+            raise
+        except OSError as error:
+            is_ours = scratch and (
+                not error.filename or Path(error.filename).is_relative_to(scratch.parent)
+            )
+            if is_ours:  # trouble with the output, which its stage reports
+                raise
+            raise CheckpointError(
+                f"Could not use {error.filename or 'the source'}: {error.strerror or error}. "
+                "Check its permissions and the disk."
+            ) from error
+        files.require_unchanged()
+
+
+def named_inputs(source: AnySource, options: ReadOptions) -> list[Path]:
+    return [path for address in (source, options.get("tokenizer")) if (path := local_path(address))]
+
+
+def resolve(
+    checkpoint: Checkpoint,
+    source: AnySource,
+    options: ReadOptions,
+    dtype: torch.dtype | None = None,
+) -> Resolved:
+    """`dtype` is one that the weights must also fit in."""
+    match = None
+    if isinstance(source, nn.Module):
+        require_finite(checkpoint)
+        match = match_module(source, checkpoint, options)
+        checkpoint = match.checkpoint
+    checkpoint = fold(noting_assumptions(checkpoint))
+    require_finite(checkpoint, dtype)
+    return Resolved(with_measured_head_count(checkpoint), match)
+
+
+def finish(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:
+    """The cast comes first, so that the padding is inert for the weights as they are stored."""
+    checkpoint = with_padding(
+        with_dtype(checkpoint, wanted_dtype(options)), options.get("pad_vocab")
+    )
+    return with_classifier_options(checkpoint, options.get("labels"), options.get("padded_length"))
+
+
+def wanted_dtype(options: ExportOptions) -> torch.dtype | None:
+    dtype = options.get("dtype")
+    return torch_dtype(dtype.removeprefix("torch.")) if isinstance(dtype, str) else dtype

@@ -1,0 +1,1 @@
+"""Uploading a folder to the Hugging Face Hub."""

@@ -1,0 +1,100 @@
+"""A model repository on the Hub, through huggingface_hub and its usual login."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, get_token
+from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
+
+from hf_gpt2_port.errors import NetworkError, UsageError, some
+from hf_gpt2_port.hub_client import LOG_IN, talking_to_hub
+from hf_gpt2_port.options import UploadOptions
+from hf_gpt2_port.publishing.contents import CARD, belongs_to_model
+
+
+@dataclass(frozen=True)
+class Commit:
+    url: str
+    private: bool
+    removed: list[str]
+
+
+class Repository:
+    def __init__(self, repo_id: str, options: UploadOptions) -> None:
+        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo_id, re.ASCII):
+            raise UsageError(f"{repo_id!r} is not the name of a repository. Write it USER/REPO.")
+        self.repo_id, self.options, self.api = repo_id, options, HfApi()
+        self.revision = options.get("revision")
+
+    def check(self) -> ModelInfo | None:
+        """Refuses all that it can before a byte is sent. None if the repository is still to come."""
+        with talking_to_hub(f"push to {self.repo_id}"):
+            if not get_token():
+                raise NetworkError(
+                    f"Could not push to {self.repo_id}: no token was found. {LOG_IN}"
+                )
+            self._require_write_access(self.api.whoami())
+            info = self._info()
+        taken = [name for name in _names(info) if belongs_to_model(name) or name == CARD]
+        if taken and not self.options.get("replace"):
+            raise UsageError(
+                f"{self.repo_id} already has {some(taken, 4)}. Pass --replace to replace the "
+                "model that is there, or choose another name."
+            )
+        return info
+
+    def commit(self, files: Mapping[str, Path]) -> Commit:
+        info = self.check()
+        stale = [name for name in _names(info) if belongs_to_model(name) and name not in files]
+        private = bool(info.private) if info else not self.options.get("public")
+        with talking_to_hub(f"push to {self.repo_id}"):
+            if info is None:  # not exist_ok: one that appeared meanwhile may be public, or in use
+                self.api.create_repo(self.repo_id, private=private)
+            if self.revision and not self.revision.startswith("refs/pr/"):
+                self.api.create_branch(self.repo_id, branch=self.revision, exist_ok=True)
+            result = self.api.create_commit(
+                self.repo_id,
+                [
+                    *(CommitOperationAdd(name, path) for name, path in files.items()),
+                    *map(CommitOperationDelete, stale),
+                ],
+                commit_message="Upload a GPT-2 model with hf-gpt2-port",
+                revision=self.revision,
+                create_pr=self.options.get("create_pr"),
+                parent_commit=info.sha if info else None,
+            )
+        return Commit(result.pr_url or result.commit_url, private, stale)
+
+    def _info(self) -> ModelInfo | None:
+        """Of the revision or, for a branch still to be made, of the one it will start from."""
+        try:
+            try:
+                return self.api.model_info(self.repo_id, revision=self.revision)
+            except RevisionNotFoundError:
+                return self.api.model_info(self.repo_id)
+        except RepositoryNotFoundError:
+            return None
+
+    def _require_write_access(self, account: Mapping[str, Any]) -> None:
+        if self.options.get("create_pr"):  # anyone may open one
+            return
+        role = account.get("auth", {}).get("accessToken", {}).get("role")
+        if role == "read":
+            raise NetworkError(
+                f"Could not push to {self.repo_id}: the token is read-only. Use a write token."
+            )
+        owner = self.repo_id.partition("/")[0]
+        owners = [account["name"], *(org["name"] for org in account.get("orgs", []))]
+        # A fine-grained token may hide its organisations, so there the Hub has the last word.
+        if role == "write" and owner.lower() not in map(str.lower, owners):
+            raise NetworkError(
+                f"Could not push to {self.repo_id}: {owner} is neither your account nor one of "
+                "your organisations. Check the name, or pass --create-pr."
+            )
+
+
+def _names(info: ModelInfo | None) -> list[str]:
+    return [file.rfilename for file in info.siblings or ()] if info else []

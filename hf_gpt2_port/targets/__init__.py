@@ -1,0 +1,1 @@
+"""Writers for the trainers' formats. Each runs its format's layout backwards."""

@@ -1,0 +1,80 @@
+"""What a target can hold, and how it is written."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from hf_gpt2_port.activations import GELU_FORMS, canonical
+from hf_gpt2_port.checkpoint import LM_HEAD, Checkpoint
+from hf_gpt2_port.errors import UsageError
+from hf_gpt2_port.layouts.layout import Layout, Tensors
+from hf_gpt2_port.tensors import dtype_name
+
+TORCH_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # of the format that reads it back
+    file_name: str
+    # Writes the weights to the path, and whatever else the trainer needs beside it.
+    write: Callable[[Checkpoint, Path], None]
+    # What the trainer must be told, given where the weights are.
+    instructions: Callable[[Checkpoint, Path], str]
+    dtypes: tuple[torch.dtype, ...]
+    activation: str = "gelu_new"
+    holds_own_head: bool = False
+    # The kind of tokenizer that the trainer can read from files, if any.
+    tokenizer_kind: str | None = None
+    is_one_file: bool = True
+    require_installed: Callable[[], object] = lambda: None
+
+    def require_holds(self, checkpoint: Checkpoint) -> None:
+        sizes, settings = checkpoint.sizes, checkpoint.settings
+        dtypes = {tensor.dtype for tensor in checkpoint.tensors.values()}
+        held = " or ".join(map(dtype_name, self.dtypes))
+        obstacles = {
+            "a head that is not tied to the embedding": LM_HEAD in checkpoint.tensors
+            and not self.holds_own_head,
+            "a classifier's head": checkpoint.is_classifier and not self.holds_own_head,
+            f"an MLP of width {sizes.n_inner}, not {4 * sizes.n_embd}": sizes.n_inner
+            != 4 * sizes.n_embd,
+            f"the activation {settings.activation_function}": canonical(
+                settings.activation_function
+            )
+            not in GELU_FORMS,
+            f"a norm epsilon of {settings.layer_norm_epsilon}": settings.layer_norm_epsilon != 1e-5,
+            "another attention scale": not settings.scale_attn_weights
+            or settings.scale_attn_by_inverse_layer_idx,
+        }
+        if found := [obstacle for obstacle, present in obstacles.items() if present]:
+            raise UsageError(
+                f"{self.name} cannot hold {checkpoint.origin}, which has {', and '.join(found)}. "
+                "Choose another target, or keep it as a Hugging Face folder."
+            )
+        if len(dtypes) > 1 or not dtypes <= set(self.dtypes):
+            raise UsageError(
+                f"{self.name} holds {held}, but {checkpoint.origin} has "
+                f"{' and '.join(sorted(map(dtype_name, dtypes)))}. Pass --dtype to cast it."
+            )
+
+
+def without_unused_biases(tensors: Tensors, ending: str) -> Tensors:
+    """If a whole kind of bias is zero, the trainer can be told to leave it out."""
+    rest = {name: tensor for name, tensor in tensors.items() if not name.endswith(ending)}
+    biases = (tensor.load() for name, tensor in tensors.items() if name not in rest)
+    return tensors if any(bias.any() or bias.signbit().any() for bias in biases) else rest
+
+
+def state_dict(layout: Layout, tensors: Tensors) -> dict[str, torch.Tensor]:
+    return {name: tensor.owned() for name, tensor in layout.to_native(tensors).items()}
+
+
+def save_torch(value: object, path: Path) -> None:
+    with path.open("wb") as file:
+        try:
+            torch.save(value, file)
+        except RuntimeError as error:  # torch wraps the OSError of a full disk
+            raise error.__context__ or error from None
