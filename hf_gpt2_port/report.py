@@ -57,13 +57,17 @@ class Report:
             "dtype": dtype_name(checkpoint.dtype),
             "parameters": sum(t.nbytes // t.dtype.itemsize for t in checkpoint.tensors.values()),
         }
+        notes: dict[str, Any] = {
+            kind: list(each) for kind, each in asdict(checkpoint.notes).items()
+        }
         return Report(
             checkpoint.format,
             model,
             {"kind": vocabulary.kind, "origin": vocabulary.origin, "tokens": vocabulary.size}
             if vocabulary
             else None,
-            **{kind: list(notes) for kind, notes in asdict(checkpoint.notes).items()} | rest,
+            **notes,
+            **rest,
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -104,8 +104,13 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def raw_bytes(tensor: Tensor) -> Tensor:
+    """In row-major order."""
+    return dense(tensor).as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def _bits(tensor: Tensor) -> Tensor:
-    raw = dense(tensor).reshape(-1).view(torch.uint8)
+    raw = raw_bytes(tensor)
     whole_words = raw.numel() % 8 == 0 and raw.storage_offset() % 8 == 0
     return raw.view(torch.int64) if whole_words and raw.numel() else raw
 

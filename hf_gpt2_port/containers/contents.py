@@ -49,7 +49,7 @@ def view(
     if offset < 0 or end > len(buffer):
         raise damaged(file, f"it is truncated, with {len(buffer):,} bytes of at least {end:,}")
     if count == 0:
-        return LazyTensor.of(torch.empty(0, dtype=dtype))
+        return LazyTensor.of(torch.empty(tuple(shape), dtype=dtype))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")  # nor do we write
         flat = torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset)

@@ -15,6 +15,7 @@ from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.files import SourceFiles, beside
 from hf_gpt2_port.layouts.layout import Layout, best_fit
 from hf_gpt2_port.options import ReadOptions, parse_renames
+from hf_gpt2_port.sniffing import refuse_placeholder
 from hf_gpt2_port.tensors import LazyTensor
 from hf_gpt2_port.tokenization.vocabulary import Vocabulary
 
@@ -109,9 +110,12 @@ def follow(named: object, projects: Iterable[Path]) -> list[Path]:
     if not isinstance(named, str) or not named.isprintable():
         return []
     relative = Path(named.replace("\\", "/"))
-    return [
+    found = [
         place
         for project in projects
         for place in (project / relative, project / relative.name)
         if beside(place, place.name) and place.resolve().is_relative_to(project.resolve())
     ]
+    for place in found:
+        refuse_placeholder(place)
+    return found

@@ -10,7 +10,7 @@ LAYOUTS = [
     Layout(
         [
             (r"^(wte)\.weight", rf"\1.{tokens}"),
-            (r"^(wpe)\.weight", r"\1.embeddings"),
+            (r"^(wpe)\.weight", rf"\1.{positions}"),
             (r"(ln_[12f])\.weight$", r"\1.gamma"),
             (r"(ln_[12f])\.bias$", r"\1.beta"),
             (r"\.", "/"),
@@ -19,7 +19,7 @@ LAYOUTS = [
         ],
         [leading_axis(r"\.c_\w+\.bias$", "dropped the leading axis of the Conv1D biases")],
     )
-    for tokens in ("embeddings", "weight")  # the latter in older versions
+    for tokens, positions in [("embeddings",) * 2, ("weight", "embeddings"), ("weight",) * 2]
 ]
 
 

@@ -39,6 +39,8 @@ def source_files(options: ReadOptions, scratch: Path | None = None) -> Iterator[
     with ExitStack() as stack:
         stack.enter_context(progress.showing(bool(options.get("progress"))))
         stack.enter_context(torch.no_grad())
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
         folder = scratch or Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="gpt2-port-"))
         )

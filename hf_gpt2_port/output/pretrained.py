@@ -7,12 +7,12 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 from transformers import (
     GenerationConfig,
     GPT2Config,
@@ -74,12 +74,16 @@ def save_folder(checkpoint: Checkpoint, folder: Path, max_shard_size: int) -> No
     # config.json takes its dtype from these. It must hold every tensor, or loading would round.
     dtype, tensors = checkpoint.dtype, checkpoint.tensors
     model = build_model(checkpoint, {n: _empty(t, dtype) for n, t in tensors.items()})
+    in_shard: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
     with progress.bar("Writing", sum(tensor.nbytes for tensor in tensors.values())) as bar:
 
         def deferred(tensor: LazyTensor) -> Tensor:
             def compute() -> Tensor:
                 bar.update(tensor.nbytes)
-                return _alone(dense(tensor.load()))
+                values = dense(tensor.load())
+                if values.untyped_storage().data_ptr() in in_shard:  # safetensors refuses sharing
+                    values = values.clone()
+                return in_shard.setdefault(values.untyped_storage().data_ptr(), values.detach())
 
             placeholder = _empty(tensor, tensor.dtype).as_subclass(_Deferred)
             placeholder.compute = compute
@@ -113,8 +117,3 @@ def quiet_transformers() -> Iterator[None]:
 
 def _empty(tensor: LazyTensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(tensor.shape, dtype=dtype, device="meta")
-
-
-def _alone(tensor: Tensor) -> Tensor:
-    """The same bytes under a storage of their own: safetensors refuses tensors that share one."""
-    return from_dlpack(tensor)

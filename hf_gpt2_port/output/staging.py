@@ -13,10 +13,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from hf_gpt2_port import record
 from hf_gpt2_port.errors import OutputError, some
+from hf_gpt2_port.locking import locked
 
 WORK = ".gpt2-port-work"
 # transformers takes a folder without this file for no model at all.
@@ -157,27 +158,17 @@ def _work_folder(destination: Path) -> Path:
 
 @contextmanager
 def _locked(stage: Stage) -> Iterator[None]:
-    path = stage.work / "lock"
-    busy = OutputError(f"Another run is writing {stage.destination}. Wait for it to finish.")
     if stage.work.is_symlink():  # tidying would reach through it
         raise OutputError(f"{stage.work} is a link, where this tool keeps its work. Remove it.")
-    stage.work.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path, blocking=False)
     try:
-        path.touch()
-        identity = path.stat().st_ino
-        lock.acquire()
-        if path.stat().st_ino != identity:  # a run that just ended took the file with it
-            raise busy
-    except (Timeout, FileNotFoundError):
-        raise busy from None
-    try:
-        yield
+        with locked(stage.work / "lock", wait=False):
+            yield
+    except Timeout:
+        raise OutputError(
+            f"Another run is writing {stage.destination}. Wait for it to finish."
+        ) from None
     finally:
-        with suppress(OSError):
-            path.unlink()
-        lock.release()
-        with suppress(OSError):
+        with suppress(OSError):  # another run may have moved in already
             stage.work.rmdir()
 
 

@@ -30,7 +30,7 @@ class Repository:
         self.revision = options.get("revision")
 
     def check(self) -> ModelInfo | None:
-        """Refuses all that it can before a byte is sent. None if the repository is still to come."""
+        """Refuses all that it can before a byte is sent. None if there is no such repository."""
         with talking_to_hub(f"push to {self.repo_id}"):
             if not get_token():
                 raise NetworkError(

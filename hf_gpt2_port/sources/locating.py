@@ -21,7 +21,7 @@ POINTERS = ("checkpoint", "latest_checkpointed_iteration.txt")
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".h5", ".msgpack", ".index")
 IRRELEVANT = re.compile(r"\..*|__MACOSX|__pycache__|node_modules|site-packages")
 BUNDLE_PART = re.compile(r"(.+)\.(meta|data-\d+-of-\d+)")
-SHARD = re.compile(r"(.+)-\d+-of-\d+(\.\w+)")
+SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.(safetensors|bin|h5|msgpack))")
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,12 @@ def locate(path: Path, files: SourceFiles, options: ReadOptions) -> Path:
         )
     if path.is_dir():
         return _search(path, path, files, options)
-    if path.name in POINTERS and path.is_file() and sniff(path) is None:
-        return _search(path.parent, path.parent, files, options)
-    path = _entry_file(path)
     if not path.is_file():
-        raise CheckpointError(f"{path} is missing, or not a regular file. Copy it there.")
+        raise CheckpointError(f"{path} is not a regular file. Save the checkpoint to one first.")
+    if path.name in POINTERS and sniff(path) is None:
+        return _search(path.parent, path.parent, files, options)
+    if (entry := _entry_file(path)) != path:
+        return entry
     refuse_placeholder(path)
     if not is_archive(path):
         return path
@@ -57,9 +58,12 @@ def locate(path: Path, files: SourceFiles, options: ReadOptions) -> Path:
 def _entry_file(path: Path) -> Path:
     """For one of a checkpoint's several files, the one that lists the others."""
     if part := BUNDLE_PART.fullmatch(path.name):
-        return beside(path, f"{part[1]}.index") or path.with_name(f"{part[1]}.index")
-    shard = SHARD.fullmatch(path.name)
-    return (beside(path, f"{shard[1]}{shard[2]}.index.json") if shard else None) or path
+        name = f"{part[1]}.index"
+    elif (shard := SHARD.fullmatch(path.name)) and int(shard[2]) > 1:
+        name = f"{shard[1]}{shard[3]}.index.json"
+    else:
+        return path
+    return beside(path, name) or path.with_name(name)
 
 
 def _search(folder: Path, shown: Path, files: SourceFiles, options: ReadOptions) -> Path:
@@ -78,17 +82,17 @@ def _search(folder: Path, shown: Path, files: SourceFiles, options: ReadOptions)
         latest = _latest_of_each_run([_candidate(path, folder) for path in tier])
         # A trainer's own file counts even if damaged, or an older one would stand in unnoticed.
         found = [c.path for c in latest if c.convention or _is_model(c.path, files, options)]
-        if len(found) == 1:
+        if len({path.resolve() for path in found}) == 1:  # latest.pt may be a link to the other
             return found[0]
         if found:
             names = some([str(path.relative_to(folder)) for path in found], 12)
             raise CheckpointError(f"{shown} holds several checkpoints: {names}. Pass one of them.")
         others += [c.path for c in latest if c.path.suffix.lower() in WEIGHT_SUFFIXES]
     if others:  # reading the likeliest one says what is wrong with it
-        return max(others, key=lambda path: path.stat().st_size)
+        return max(others, key=lambda path: path.stat().st_size if path.exists() else 0)
     if (folder / "data.pkl").is_file():
         raise CheckpointError(f"{shown} is an unzipped torch file. Zip the folder and pass that.")
-    packed = [path.name for path in paths if sniff(path) in (Kind.TAR, Kind.ZIP)]
+    packed = [path.name for path in paths if path.exists() and sniff(path) in (Kind.TAR, Kind.ZIP)]
     hint = f"Pass {packed[0]} itself." if packed else "Pass the folder that the trainer saved to."
     raise CheckpointError(f"There is no checkpoint in {shown}. {hint}")
 
@@ -134,7 +138,7 @@ def _latest_of_each_run(candidates: list[_Candidate]) -> list[_Candidate]:
 
 
 def _is_model(path: Path, files: SourceFiles, options: ReadOptions) -> bool:
-    if sniff(path) in (None, Kind.TAR, Kind.PICKLE):
+    if not path.is_file() or sniff(path) in (None, Kind.TAR, Kind.PICKLE):
         return False
     trial = SourceFiles(files.scratch)  # what is merely looked at is no part of the source
     try:

@@ -4,12 +4,11 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from filelock import FileLock
-
 from hf_gpt2_port import progress
 from hf_gpt2_port.containers.tf_index import current_prefix, read_index
 from hf_gpt2_port.errors import CheckpointError, NetworkError, UsageError, damaged
 from hf_gpt2_port.files import SourceFiles, map_file, user_path
+from hf_gpt2_port.locking import locked
 from hf_gpt2_port.sniffing import refuse_placeholder
 from hf_gpt2_port.sources.transfer import fetch
 from hf_gpt2_port.tokenization.byte_level import read_byte_level
@@ -47,13 +46,10 @@ def download_release(size: str, models_dir: Path, base_url: str | None = None) -
     for file, check in checks.items():
         if _is_sound(folder / file, check):
             continue
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = folder / ".download.lock"
         try:
-            with FileLock(lock):
+            with locked(folder / ".download.lock", wait=True):
                 if not _is_sound(folder / file, check):  # another run may have got it meanwhile
                     fetch(f"{base}/{released}/{file}", folder / file, check)
-                lock.unlink(missing_ok=True)
         except NetworkError as error:
             raise NetworkError(
                 f"{error} hf:openai-community/{HUB_COPIES[released]} has the same weights, and "

@@ -8,10 +8,9 @@ import torch
 from hf_gpt2_port import progress
 from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint
 from hf_gpt2_port.formats import llmc
-from hf_gpt2_port.memory import dense
 from hf_gpt2_port.sniffing import LLMC_MAGIC
 from hf_gpt2_port.targets.base import Target
-from hf_gpt2_port.tensors import LazyTensor, join
+from hf_gpt2_port.tensors import LazyTensor, join, raw_bytes
 
 VERSIONS = {torch.float32: 3, torch.bfloat16: 5}
 ROW_MULTIPLE = 128
@@ -28,7 +27,7 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
             llmc.HEADER.pack(LLMC_MAGIC, VERSIONS[dtype], *header, native[EMBEDDING].shape[0])
         )
         for name in progress.track(llmc.file_order(sizes), "Writing"):
-            file.write(dense(native[name].load()).view(torch.uint8).numpy().data)
+            file.write(raw_bytes(native[name].load()).numpy().data)
 
 
 def instructions(checkpoint: Checkpoint, path: Path) -> str:

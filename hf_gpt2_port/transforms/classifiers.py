@@ -59,7 +59,7 @@ def _reading_its_padding(checkpoint: Checkpoint, length: int | None) -> Checkpoi
     ):
         note = f"the tokenizer has no {END_OF_TEXT} to pad with: pad the ids as in training"
         return checkpoint.noting("limits", note)
-    options: dict[str, str | int] = {
+    options: dict[str, object] = {
         "pad_token": END_OF_TEXT,
         "padding_side": "right",
         "model_input_names": ["input_ids"],

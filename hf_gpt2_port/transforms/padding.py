@@ -88,11 +88,16 @@ def _target(checkpoint: Checkpoint, wanted: int | bool | None) -> int:
 def _inert_row(checkpoint: Checkpoint, mean: Tensor, count: int) -> Tensor | None:
     scale, bias = _final_norm(checkpoint)
     rows, dtype = checkpoint.sizes.vocab_size, checkpoint.tensors[checkpoint.head_name].dtype
-    gap = math.log(count / (rows * TARGET_LEAK))
-    row = (mean - gap / scale / (bias / scale).sum()).to(dtype).double()
-    leak = count * _worst_leaks(checkpoint, row[None], mean, rows)
-    rounding = torch.finfo(torch.float32).eps * (row * scale).norm() / 2
-    return row if leak <= LARGEST_LEAK and rounding <= LARGEST_ROUNDING else None
+    gap, constant = math.log(count / (rows * TARGET_LEAK)), (bias / scale).sum()
+    # In bfloat16, rounding eats a share of the gap that grows as c shrinks. So widen it if we can.
+    eaten = 2 * torch.finfo(torch.bfloat16).eps * math.sqrt(len(scale)) / constant.abs()
+    for wanted in (gap * (1 + eaten.clamp(max=1)), gap):
+        row = (mean - wanted / scale / constant).to(dtype).double()
+        leak = count * _worst_leaks(checkpoint, row[None], mean, rows)
+        rounding = torch.finfo(torch.float32).eps * (row * scale).norm() / 2
+        if leak <= LARGEST_LEAK and rounding <= LARGEST_ROUNDING:
+            return row
+    return None
 
 
 def _worst_leaks(checkpoint: Checkpoint, padding: Tensor, mean: Tensor, tokens: int) -> Tensor:

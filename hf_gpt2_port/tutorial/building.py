@@ -33,8 +33,9 @@ def build_from_checkpoint(
         dtype = wanted_dtype(options)
         checkpoint = resolve(read_source(source, files, options), source, options, dtype).checkpoint
         checkpoint = with_dtype(checkpoint, dtype or checkpoint.dtype)
+        config = scratch.config(checkpoint)
         with torch.device("meta"), _NoInitialising():
-            model = construct(scratch.config(checkpoint))
+            model = construct(config)
             _adapt(model, checkpoint)
         model.load_state_dict(scratch.weights(checkpoint), assign=True)
     if checkpoint.head_name == EMBEDDING:

@@ -75,7 +75,7 @@ class TransformerBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.drop_shortcut(self.att(self.norm1(x)))
         update: Tensor = self.drop_shortcut(self.ff(self.norm2(x)))
-        return x + update
+        return torch.add(x, update)
 
 
 class GPTModel(nn.Module):
