@@ -1,0 +1,130 @@
+"""Mutated files give a model or our own error, and nothing else.
+
+`make fuzz` runs many more rounds, under a memory cap.
+"""
+
+import os
+import random
+import signal
+import struct
+import zipfile
+import zlib
+from contextlib import suppress
+
+import pytest
+
+import hf_gpt2_port
+from hf_gpt2_port.containers import tf_index
+from tests.support.cases import CASES
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 60))
+SECONDS_EACH = 20
+AWKWARD = [
+    b"\0",
+    b"\xff",
+    b"\x7f",
+    b"\x80",
+    b"\xff" * 4,
+    b"\xff" * 8,
+    struct.pack("<i", 2**31 - 1),
+    b"[",
+    b"null",
+    b"-1",
+]
+# The case, the file, and how many of its first bytes hold structure.
+TARGETS = [
+    ("openai-tf-sliced", "model.ckpt.index", None),
+    ("openai-tf-sharded", "model.ckpt.index", None),
+    ("llmc-v1", "gpt2.bin", 32),
+    ("transformer-lm-2019", "model.pt", 4500),
+    ("transformer-lm-pickled", "model.pkl", None),
+    ("nanogpt-bias", "ckpt.pt", None),
+    ("hf-trainer-lightning", "epoch=0-step=500.ckpt", None),
+    ("megatron-v2", "checkpoints/iter_0000100/mp_rank_00/model_optim_rng.pt", None),
+    ("nanogpt-char", "data/shakespeare_char/meta.pkl", None),
+    ("hf-flax-sharded", "flax_model-00001-of-00003.msgpack", 120),
+    ("hf-flax-chunked", "flax_model.msgpack", None),
+    ("transformer-lm", "sp.model", 4000),
+    ("hf-bin-sharded", "tokenizer_config.json", None),
+    ("hf-flax", "config.json", None),
+]
+
+
+def mutated(data, span, chance):
+    data = bytearray(data)
+    for _ in range(chance.choice([1, 1, 2, 6])):
+        # In msgpack the structure lies between the arrays, and always follows a name.
+        names = [
+            n
+            for word in (b"kernel", b"bias", b"shape", b"chunks")
+            if (n := data.find(word, chance.randrange(len(data)))) > 0
+        ]
+        at = (
+            chance.choice(names) + chance.randrange(-4, 24)
+            if names and span is None and chance.random() < 0.5
+            else chance.randrange(min(span or len(data), len(data)))
+        )
+        other = chance.randrange(len(data))
+        new = chance.choice(
+            [
+                chance.randbytes(1),
+                chance.choice(AWKWARD),
+                data[other : other + chance.randrange(1, 12)],
+            ]
+        )
+        data[at : at + chance.choice([len(new), len(new), len(new), 0, 9])] = new
+    return bytes(data)
+
+
+def rewrite_pickle(path, members, chance):
+    """With a checksum that fits, so that the mutation reaches the parser."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(
+                name, mutated(data, None, chance) if name.endswith("data.pkl") else data
+            )
+
+
+@pytest.fixture
+def time_limit():
+    def give_up(*_):
+        raise SystemExit(f"one file took more than {SECONDS_EACH} s")
+
+    previous = signal.signal(signal.SIGALRM, give_up)
+    yield lambda: signal.alarm(SECONDS_EACH)
+    signal.alarm(0)
+    signal.signal(signal.SIGALRM, previous)
+
+
+class AnyChecksum(int):
+    def __ne__(self, other):
+        return False
+
+
+@pytest.mark.parametrize(("name", "file", "span"), TARGETS)
+def test_a_mutated_file_gives_a_model_or_our_error(
+    name, file, span, tmp_path, monkeypatch, time_limit
+):
+    case, path = CASES[name], tmp_path / "in" / file
+    source, original = case.copy(tmp_path / "in"), path.read_bytes()
+    members = None
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            members = {member: archive.read(member) for member in archive.namelist()}
+    # Or the index's own checksum would stop nearly every mutation at the door.
+    checksum = tf_index.masked_crc
+    monkeypatch.setattr(tf_index, "masked_crc", lambda data: AnyChecksum(checksum(data)))
+
+    accepted = 0
+    for round in range(ROUNDS):
+        chance = random.Random(zlib.crc32(f"{name}/{round}".encode()))
+        path.unlink()  # the last round's mapping may still be alive
+        if members and round % 4:
+            rewrite_pickle(path, members, chance)
+        else:
+            path.write_bytes(mutated(original, span, chance))
+        time_limit()
+        with suppress(hf_gpt2_port.PortError):
+            hf_gpt2_port.load(source, pad_vocab=False, **case.options)
+            accepted += 1
+    assert accepted < ROUNDS

@@ -1,0 +1,148 @@
+import io
+import os
+import pickle
+import sys
+import zipfile
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+import hf_gpt2_port
+from hf_gpt2_port import CheckpointError
+from hf_gpt2_port.containers.opening import open_weights
+from hf_gpt2_port.containers.pickles import read_pickle
+from hf_gpt2_port.files import SourceFiles
+from tests.support.cases import CASES, refusal
+from tests.support.models import bare_state, saved
+
+
+class Call:
+    """Pickles as a call to `function`."""
+
+    def __init__(self, function, *arguments):
+        self.reduced = function, arguments
+
+    def __reduce__(self):
+        return self.reduced
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_views_and_dtypes_read_as_torch_reads_them(is_zip, tmp_path):
+    base = torch.randn(6, 8)
+    tagged = torch.nn.Parameter(base.clone())
+    tagged.note = "a parameter with state"
+    tensors = {
+        "a.whole": base,
+        "a.transposed": base.T,
+        "a.window": base[2:5, 1::3],
+        "a.scalar": base[3, 3],
+        "a.empty": base[:0],
+        "a.parameter": torch.nn.Parameter(base),
+        "a.tagged": tagged,
+        **{
+            f"a.{dtype}": base.to(dtype)
+            for dtype in (torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.bool)
+        },
+    }
+    path = saved(tensors, tmp_path / "w.pt", _use_new_zipfile_serialization=is_zip)
+    ours = open_weights(path, SourceFiles(tmp_path)).tensors
+    assert ours.keys() == tensors.keys()
+    assert all(
+        ours[k].dtype == t.dtype and torch.equal(ours[k].load(), t) for k, t in tensors.items()
+    )
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_plain_values_read_as_pickle_reads_them(protocol):
+    shared = [1.5, None]
+    value = {
+        "a": [shared, shared],
+        3: (True, (), (1,), (1, 2), (1, 2, 3, 4)),
+        "ü": -(2**70),
+        "n": {},
+    }
+    assert read_pickle("file", io.BytesIO(pickle.dumps(value, protocol))) == value
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_no_code_of_a_checkpoint_runs(is_zip, tmp_path, out):
+    state, options = bare_state("mingpt")
+    trap = Call(os.mkdir, str(tmp_path / "ran"))
+
+    def save(tree):
+        return saved(tree, tmp_path / "w.pt", _use_new_zipfile_serialization=is_zip)
+
+    CASES["mingpt"].assert_loads_from(save({"model": state, "extra": trap}), **options)
+    for tree in (
+        trap,
+        {"model": trap},
+        state | {"transformer.wte.weight": trap},
+        Call(os.mkdir, state),
+    ):
+        message = refusal(save(tree), out, **options)
+        assert "mkdir" in message and "not run" in message
+    (tmp_path / "w.pt").write_bytes(pickle.dumps(trap))
+    assert "not run" in refusal(tmp_path / "w.pt", out)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_nothing_that_a_pickle_names_is_imported():
+    assert read_pickle("file", io.BytesIO(b"cthis\ns\n.")).name == "this.s"
+    assert "this" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        (b"\x80\x04\x8e" + (2**40).to_bytes(8, "little"), "limit"),
+        (b"\x80\x05\x96" + (2**40).to_bytes(8, "little"), "limit"),
+        (b"\x80\x02X\xff\xff\xff\xff", "limit"),
+        (b"\x80\x02\x82\x01.", "opcode"),
+    ],
+)
+def test_absurd_lengths_are_refused_before_any_allocation(data, said):
+    with pytest.raises(CheckpointError, match=said):
+        read_pickle("file", io.BytesIO(data))
+
+
+def test_a_key_that_would_take_for_ever_to_hash():
+    doubling = b"\x80\x02})" + b"2\x86" * 200 + b"Ns."
+    assert list(read_pickle("file", io.BytesIO(doubling)).values()) == [None]
+
+
+def test_cycles_and_endless_sharing_hit_a_limit(tmp_path, out):
+    cycle, doubled = {}, {}
+    cycle["model"] = cycle
+    for _ in range(25):
+        doubled = {"a": doubled, "b": doubled}
+    for tree in (cycle, doubled):
+        assert "limit" in refusal(saved(tree, tmp_path / "w.pt"), out)
+
+
+def test_a_few_bytes_cannot_stand_for_a_huge_tensor(tmp_path, out):
+    state, options = bare_state("mingpt")
+    state["transformer.wpe.weight"] = torch.ones(1, 32).expand(2**23, 32)
+    assert "transformer.wpe.weight" in refusal(saved(state, tmp_path / "w.pt"), out, **options)
+
+
+def test_torchscript_is_refused_by_name(tmp_path, out):
+    with zipfile.ZipFile(saved({}, tmp_path / "w.pt"), "a") as archive:
+        archive.writestr("w/constants.pkl", pickle.dumps(()))
+    assert "TorchScript" in refusal(tmp_path / "w.pt", out)
+
+
+def test_hdf5_never_reads_another_file(tmp_path, out):
+    source = CASES["keras-hub"].copy(tmp_path / "in")
+    np.ones(32, np.float32).tofile(tmp_path / "private")
+    name = "layers/layer_normalization/vars/0"
+    with h5py.File(source / "model.weights.h5", "a") as file:
+        del file[name]
+        file.create_dataset(name, (32,), "f4", external=[(str(tmp_path / "private"), 0, 128)])
+    assert "external" in refusal(source, out)
+    with h5py.File(source / "model.weights.h5", "a") as file:
+        del file[name]
+        file[name] = h5py.ExternalLink(str(CASES["keras-hub"].folder / "model.weights.h5"), name)
+    with pytest.raises(hf_gpt2_port.CheckpointError, match="Missing"):
+        hf_gpt2_port.load(source)

@@ -1,0 +1,209 @@
+"""What particular formats honour, or refuse by name."""
+
+import argparse
+import json
+import shutil
+import struct
+
+import pytest
+import torch
+from transformers import GPT2ForSequenceClassification, GPT2Model
+
+import hf_gpt2_port
+from hf_gpt2_port.formats.megatron_ranks import QKV_ORDERS, _thirds
+from hf_gpt2_port.tensors import LazyTensor
+from tests.support.cases import CASES, edit_json, for_cases, refusal
+from tests.support.models import IDS, gpt2, saved
+
+RANK = "checkpoints/iter_0000100/mp_rank_00/model_optim_rng.pt"
+
+
+def megatron_with(tmp_path, change):
+    source = CASES["megatron-v2"].copy(tmp_path / "in")
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        tree = torch.load(tmp_path / "in" / RANK)
+    change(tree)
+    saved(tree, tmp_path / "in" / RANK)
+    return source
+
+
+@pytest.mark.parametrize(
+    ("version", "query"),
+    [(0, [0, 1, 2, 3]), (1, [0, 3, 6, 9]), (2, [0, 1, 6, 7]), (3, [0, 1, 6, 7])],
+)
+def test_megatron_query_rows_by_version(version, query):
+    thirds = _thirds(LazyTensor.of(torch.arange(12)), 2, QKV_ORDERS[version])
+    assert thirds[0].load().tolist() == query
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("swiglu", True),
+        ("position_embedding_type", "rope"),
+        ("normalization", "RMSNorm"),
+        ("apply_residual_connection_post_layernorm", True),
+        ("apply_layernorm_1p", True),
+        ("squared_relu", True),
+        ("group_query_attention", True),
+        ("num_experts", 8),
+        ("num_unique_layers", 1),
+        ("untie_embeddings_and_output_weights", True),
+    ],
+)
+def test_megatron_arguments_that_change_the_arithmetic_are_refused(key, value, tmp_path, out):
+    assert key in refusal(
+        megatron_with(tmp_path, lambda tree: setattr(tree["args"], key, value)), out
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("query_key_value", "linear_qkv", "Megatron Core"),
+        ("input_layernorm", "input_norm", "September 2023"),
+    ],
+)
+def test_later_megatron_spellings_are_refused_by_name(old, new, said, tmp_path, out):
+    def respell(tree):
+        model = tree["model"]["language_model"]
+        model["transformer"] = {k.replace(old, new): v for k, v in model["transformer"].items()}
+
+    assert said in refusal(megatron_with(tmp_path, respell), out)
+
+
+def test_flat_and_interleaved_megatron_checkpoints_are_refused_by_name(tmp_path, out):
+    def flatten(tree):
+        tree["model"] = {
+            f"transformer.{k}": v for k, v in tree["model"]["language_model"]["transformer"].items()
+        }
+
+    def interleave(tree):
+        tree["model0"] = tree["model1"] = tree.pop("model")
+
+    assert "2019" in refusal(megatron_with(tmp_path / "flat", flatten), out)
+    assert "interleaved" in refusal(megatron_with(tmp_path / "interleaved", interleave), out)
+
+
+def test_megatron_without_args_needs_the_head_count_to_order_its_rows(tmp_path, out):
+    source = megatron_with(tmp_path, lambda tree: tree.pop("args"))
+    assert "--n-head" in refusal(source, out)
+    CASES["megatron-v2"].assert_loads_from(source, n_head=4)
+
+
+@pytest.mark.parametrize("rank", ["00_000", "01_000", "01_001"])
+def test_a_missing_megatron_rank_is_named(rank, tmp_path, out):
+    source = CASES["megatron-tp2-pp2"].copy(tmp_path / "in")
+    shutil.rmtree(source / "iter_0000200" / f"mp_rank_{rank}")
+    assert f"mp_rank_{rank}" in refusal(source, out)
+
+
+def test_any_megatron_rank_stands_for_the_whole():
+    case = CASES["megatron-tp2-pp2"]
+    for path in [
+        *case.folder.glob("iter*/mp_rank_01_001/*"),
+        *case.folder.glob("iter*"),
+        *case.folder.glob("*.txt"),
+    ]:
+        case.assert_loads_from(path)
+
+
+def test_megatrons_tracker_picks_the_iteration(tmp_path):
+    source = CASES["megatron-v2"].copy(tmp_path / "in")
+    shutil.copytree(CASES["megatron-v1-tp2"].source / "iter_0000100", source / "iter_0000200")
+    CASES["megatron-v2"].assert_loads_from(source)
+    (source / "latest_checkpointed_iteration.txt").unlink()
+    CASES["megatron-v1-tp2"].assert_loads_from(source)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "said"),
+    [
+        (0, 20240520, "token data"),
+        (0, 20240327, "debug state"),
+        (1, 2, "version 2"),
+        (1, 4, "version 4"),
+        (4, 2**31 - 1, "limit"),
+        (6, 2**31 - 1, "limit"),
+        (2, -1, "impossible"),
+        (2, 8, "header calls for"),
+        (5, 3, "does not divide"),
+    ],
+)
+def test_llmc_headers_that_are_no_model_of_ours(field, value, said, tmp_path, out):
+    source = CASES["llmc-v1"].copy(tmp_path / "in")
+    data = bytearray(source.read_bytes())
+    struct.pack_into("<i", data, 4 * field, value)
+    source.write_bytes(data)
+    assert said in refusal(source, out)
+
+
+def test_keras_presets_of_other_kinds_are_refused_by_name(tmp_path, out):
+    source = CASES["keras-hub"].copy(tmp_path / "in")
+    (source / "model.weights.json").write_text("{}")
+    assert "sharded keras-hub" in refusal(source, out)
+    edit_json(source / "config.json", class_name="OPTBackbone")
+    assert "OPTBackbone" in refusal(source, out)
+
+
+@pytest.mark.parametrize(
+    ("name", "dropout"),
+    [
+        ("transformer-lm", 0),
+        ("openai-tf", 0),
+        ("mingpt", 0.1),
+        ("nanogpt-bias", 0.1),
+        ("hf-flax", 0.1),
+        ("hf-legacy-bin", 0),
+    ],
+)
+def test_the_trainers_dropout_carries_over(name, dropout):
+    config = hf_gpt2_port.load(CASES[name].source).config
+    assert config.embd_pdrop == config.attn_pdrop == config.resid_pdrop == dropout
+
+
+@for_cases("openai-tf-half", "scratch-fast", "hf-flax-chunked", "megatron-v0", "llmc-bf16")
+def test_half_precision_is_kept(case):
+    assert hf_gpt2_port.load(case.source, **case.options).dtype.itemsize == 2
+
+
+def test_a_base_model_and_a_classifier_of_transformers_convert(tmp_path, out):
+    base = gpt2(GPT2Model)
+    base.save_pretrained(tmp_path / "base")
+    assert torch.equal(hf_gpt2_port.load(tmp_path / "base").transformer(IDS)[0], base(IDS)[0])
+
+    classifier = gpt2(
+        GPT2ForSequenceClassification, id2label={0: "a", 1: "b", 2: "c"}, pad_token_id=5
+    )
+    classifier.save_pretrained(tmp_path / "classifier")
+    hf_gpt2_port.convert(tmp_path / "classifier", out)
+    again = GPT2ForSequenceClassification.from_pretrained(out)
+    assert (again.config.id2label, again.config.pad_token_id) == ({0: "a", 1: "b", 2: "c"}, 5)
+    assert torch.allclose(again(IDS).logits, classifier(IDS).logits, atol=1e-6)
+
+
+def test_an_untied_config_without_a_head_is_damage(tmp_path, out):
+    gpt2().save_pretrained(tmp_path / "in")
+    edit_json(tmp_path / "in" / "config.json", tie_word_embeddings=False)
+    assert "lm_head.weight" in refusal(tmp_path / "in", out)
+
+
+def test_sampling_settings_carry_over(tmp_path, out):
+    source = CASES["hf-flax"].copy(tmp_path / "in")
+    edit_json(source / "generation_config.json", do_sample=True, top_k=7, eos_token_id=[400, 198])
+    hf_gpt2_port.convert(source, out)
+    written = json.loads((out / "generation_config.json").read_text())
+    assert (written["do_sample"], written["top_k"], written["eos_token_id"]) == (
+        True,
+        7,
+        [400, 198],
+    )
+
+
+def test_a_flag_may_not_contradict_the_record(out):
+    assert "records gelu_new" in refusal(CASES["hf-flax"].source, out, activation="gelu")
+    assert "4 heads" in refusal(CASES["hf-flax"].source, out, n_head=2)
+    assert "no LoRA" in refusal(CASES["hf-flax"].source, out, lora_scale=2)
+    report = hf_gpt2_port.inspect(CASES["nanogpt-bias"].source, activation="gelu_new")
+    assert (report.model["activation_function"], report.assumptions) == ("gelu_new", [])
+    assert "GELU" in hf_gpt2_port.inspect(CASES["nanogpt-bias"].source).assumptions[0]

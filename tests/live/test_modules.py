@@ -1,0 +1,184 @@
+"""A live module is converted exactly or refused, never converted wrongly."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import hf_gpt2_port
+from hf_gpt2_port import GPTModel
+from hf_gpt2_port.tutorial.model import MultiHeadAttention
+from tests.support.cases import CASES, refusal
+from tests.support.models import BOOK_CONFIG, IDS, book_model, gpt2, randomised
+
+
+class Applying(nn.Module):
+    """An activation whose class gives nothing away."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Adapted(nn.Module):
+    def __init__(self, linear, scale):
+        super().__init__()
+        self.linear, self.lora, self.factor = linear, nn.Module(), lambda: scale
+        self.lora.A = nn.Parameter(0.2 * torch.randn(linear.in_features, 2))
+        self.lora.B = nn.Parameter(0.2 * torch.randn(2, linear.out_features))
+
+    def forward(self, x):
+        return self.linear(x) + self.factor() * (x @ self.lora.A @ self.lora.B)
+
+
+def assert_converts_exactly(model, out, logits=lambda model: model(IDS)):
+    report = hf_gpt2_port.convert(model, out)
+    converted = transformers.AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    with torch.no_grad():
+        assert torch.allclose(converted(IDS).logits, logits(model.eval().float()), atol=2e-5)
+    return report
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("relu", torch.relu),
+        ("gelu", nn.functional.gelu),
+        ("gelu_new", lambda x: nn.functional.gelu(x, approximate="tanh")),
+    ],
+)
+def test_the_activation_is_measured(name, function, is_trained, out):
+    model = book_model() if is_trained else GPTModel(BOOK_CONFIG)
+    for block in model.trf_blocks:
+        block.ff.layers[1] = Applying(function)
+    report = assert_converts_exactly(model, out)
+    assert (report.model["activation_function"], report.assumptions) == (name, [])
+
+
+def test_the_stronger_check_is_stated(out):
+    report = assert_converts_exactly(book_model(), out)
+    assert "module's own forward pass" in str(report)
+    assert "module's own forward pass" in (out / "README.md").read_text()
+    measured = json.loads((out / "conversion.json").read_text())["verification"]
+    assert measured["module_error"] < 1e-12 and measured["module_log_prob_error"] < 1e-4
+    assert report.model["resid_pdrop"] == 0.1
+
+
+def test_the_head_count_is_measured_where_no_attribute_shows_it(out, monkeypatch):
+    model = book_model(n_heads=8)
+    monkeypatch.setattr(MultiHeadAttention, "num_heads", 8, raising=False)
+    for block in model.trf_blocks:
+        del block.att.num_heads
+    assert assert_converts_exactly(model, out).model["n_head"] == 8
+    assert "does not compute" in refusal(model, out.with_name("other"), n_head=2)
+    for block in model.trf_blocks:
+        nn.init.zeros_(block.att.out_proj.weight)
+    assert "--n-head" in refusal(model, out.with_name("other"))
+
+
+@pytest.mark.parametrize("scale", [1.0, 16.0, 0.37, 8 / 3])
+def test_the_lora_scale_is_measured(scale, out):
+    torch.manual_seed(0)
+    model = book_model()
+    for block in model.trf_blocks:
+        block.att.W_value, block.ff.layers[0] = (
+            Adapted(block.att.W_value, scale),
+            Adapted(block.ff.layers[0], scale),
+        )
+    assert assert_converts_exactly(model, out).model["lora_scale"] == pytest.approx(scale, rel=1e-5)
+
+
+def scale_queries(model, factor):
+    for block in model.trf_blocks:
+        block.att.W_query.register_forward_hook(lambda module, inputs, query: query * factor)
+    return model
+
+
+def test_unscaled_attention_converts_exactly(out):
+    assert (
+        assert_converts_exactly(scale_queries(book_model(), 2), out).model["scale_attn_weights"]
+        is False
+    )
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+@pytest.mark.parametrize("factor", [0.5, 1.05])
+def test_any_other_attention_scale_is_refused(factor, is_trained, out):
+    model = book_model() if is_trained else GPTModel(BOOK_CONFIG)
+    assert "attention scale" in refusal(scale_queries(model, factor), out)
+
+
+def test_a_window_that_shows_only_on_long_inputs_is_refused(out):
+    model = book_model(context_length=128)
+    model.trf_blocks[0].att.mask += torch.ones(128, 128).tril(-100)
+    assert "does not compute" in refusal(model, out)
+
+
+def test_an_unknown_activation_is_refused(out):
+    model = book_model()
+    model.trf_blocks[1].ff.layers[1] = Applying(torch.tanh)
+    assert "does not compute" in refusal(model, out)
+
+
+def test_a_module_that_returns_only_its_last_position(out):
+    model = book_model()
+    hook = model.register_forward_hook(lambda module, inputs, logits: (logits[:, [-1]], None))
+    hf_gpt2_port.convert(model, out)
+    hook.remove()
+    assert torch.allclose(hf_gpt2_port.load(out)(IDS).logits, model(IDS), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["GPT2LMHeadModel", "GPT2Model", "GPT2ForSequenceClassification"])
+def test_transformers_own_modules(kind, out):
+    model = gpt2(getattr(transformers, kind), scale_attn_by_inverse_layer_idx=True, pad_token_id=3)
+    hf_gpt2_port.convert(model, out)
+    assert torch.equal(type(model).from_pretrained(out)(IDS)[0], model(IDS)[0])
+
+
+@pytest.mark.parametrize(
+    "wrap", [nn.DataParallel, lambda model: torch.compile(model, backend="eager")]
+)
+def test_a_wrapped_module(wrap, out):
+    model = book_model()
+    assert_converts_exactly(wrap(model), out, lambda _: model(IDS))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_the_module_is_left_as_it_was(dtype, out):
+    model = book_model().to(dtype).train()
+    model.trf_blocks[0].eval()
+    model.register_forward_hook(lambda module, inputs, logits: setattr(module, "cache", logits))
+
+    def snapshot():
+        tensors = {k: (t.data_ptr(), t.dtype, t.tolist()) for k, t in model.state_dict().items()}
+        return (
+            tensors,
+            [part.training for part in model.modules()],
+            set(vars(model)),
+            torch.get_rng_state().tolist(),
+        )
+
+    before = snapshot()
+    assert hf_gpt2_port.convert(model, out).model["dtype"] == str(dtype).removeprefix("torch.")
+    assert snapshot() == before
+
+
+def test_a_module_that_cannot_be_run(out):
+    model = book_model()
+    model.forward = lambda ids, targets: None
+    assert "could not be run" in refusal(model, out)
+    assert "meta device" in refusal(book_model().to("meta"), out)
+    assert "no known format" in refusal(nn.Linear(2, 2), out)
+
+
+def test_a_live_classifier(out):
+    model = GPTModel.from_checkpoint(CASES["scratch-classifier"].source, n_head=4)
+    model.out_head = randomised(nn.Linear(32, 3))
+    hf_gpt2_port.convert(model, out, labels=["a", "b", "c"])
+    assert torch.allclose(hf_gpt2_port.load(out)(IDS[:1]).logits, model(IDS[:1])[:, -1], atol=1e-5)
