@@ -1,0 +1,1 @@
+"""Time and memory of whole processes. docs/performance.md has the method and the figures."""

@@ -1,0 +1,148 @@
+"""`make benchmark`: us beside today's ways, and us at every size. Prints Markdown tables."""
+
+import math
+import shutil
+import subprocess
+import sys
+import tempfile
+from argparse import ArgumentParser
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.chart import draw
+from benchmarks.measuring import Command, Cost, measure
+from benchmarks.sources import SIZES, sizes
+
+JOBS = Path(__file__).with_name("jobs.py")
+TF_SCRIPT = "transformers.models.gpt2.convert_gpt2_original_tf_checkpoint_to_pytorch"
+# What is converted at every size, and with which flags.
+SOURCES = {
+    "transformer-lm": [],
+    "transformer-lm-2019": [],
+    "openai-tf": [],
+    "scratch": ["--dtype", "bfloat16"],
+    "nanogpt": [],
+}
+
+
+@dataclass(frozen=True)
+class Bench:
+    work: Path
+    runs: int
+
+    @property
+    def output(self) -> Path:
+        return self.work / "out"
+
+    @contextmanager
+    def source(self, kind: str, size: str) -> Iterator[Path]:
+        folder = self.work / kind / size
+        command = [sys.executable, "-m", "benchmarks.sources", kind, size, str(folder)]
+        subprocess.run(command, check=True, capture_output=True)
+        yield folder
+        shutil.rmtree(folder)
+
+    def converting(self, folder: Path, *flags: str) -> Command:
+        return [
+            sys.executable,
+            "-m",
+            "hf_gpt2_port",
+            "convert",
+            "-i",
+            folder,
+            "-o",
+            self.output,
+            *flags,
+        ]
+
+    def measure(self, **commands: Command) -> dict[str, Cost]:
+        return measure(commands, self.output, self.runs)
+
+
+def against_baselines(bench: Bench, baselines: str) -> dict[str, dict[str, Cost]]:
+    python, out, jobs = sys.executable, bench.output, {}
+    with (
+        bench.source("transformer-lm", "355M") as run,
+        bench.source("transformers", "355M") as stock,
+    ):
+        jobs["transformer-lm 355M to Hugging Face"] = bench.measure(
+            theirs=[python, JOBS, "usual_script", run / "model.pt", stock, out],
+            ours=bench.converting(run),
+            floor=[python, JOBS, "floor", run / "model.pt", out],
+        )
+    with bench.source("openai-tf", "124M") as release:
+        script = [
+            "-m",
+            TF_SCRIPT,
+            "--gpt2_checkpoint_path",
+            str(release),
+            "--pytorch_dump_folder_path",
+            str(out),
+        ]
+        jobs["OpenAI 124M to Hugging Face"] = bench.measure(
+            theirs=[baselines, *script],
+            ours=bench.converting(release),
+            floor=[python, JOBS, "floor", release / "model.ckpt.data-00000-of-00001", out],
+        )
+        loaders = bench.measure(
+            theirs=[baselines, JOBS, "books_loader", release],
+            ours=[python, JOBS, "our_loader", release],
+            direct=[python, JOBS, "from_checkpoint", release],
+            floor=[python, "-c", "import torch"],
+        )
+    jobs["OpenAI 124M into GPTModel"] = loaders
+    jobs["the same, by from_checkpoint"] = loaders | {"ours": loaders["direct"]}
+    _row("Job", "Today's way", "hf-gpt2-port", "Times as fast", "Floor", is_header=True)
+    for job, costs in jobs.items():
+        ratio = costs["theirs"].seconds / costs["ours"].seconds
+        _row(job, costs["theirs"], costs["ours"], f"{ratio:.1f}", f"{costs['floor'].seconds:.1f} s")
+    return jobs
+
+
+def at_every_size(
+    bench: Bench, kinds: Sequence[str], wanted: Sequence[str]
+) -> dict[str, dict[str, Cost]]:
+    costs: dict[str, dict[str, Cost]] = {}
+    _row("Source", "Start-up", *wanted, "Seconds per GB: " + ", ".join(wanted), is_header=True)
+    for kind in kinds:
+        row = {}
+        for size in ("tiny", *wanted):
+            with bench.source(kind, size) as folder:
+                row[size] = bench.measure(ours=bench.converting(folder, *SOURCES[kind]))["ours"]
+        start_up = row.pop("tiny").seconds
+        rates = [
+            f"{(cost.seconds - start_up) / _gigabytes(size):.2f}" for size, cost in row.items()
+        ]
+        _row(" ".join([kind, *SOURCES[kind]]), f"{start_up:.1f} s", *row.values(), ", ".join(rates))
+        costs[kind] = row
+    return costs
+
+
+def _gigabytes(size: str) -> float:
+    return 4 * sum(map(math.prod, sizes(size).shapes().values())) / 1e9
+
+
+def _row(*cells: object, is_header: bool = False) -> None:
+    line = "| " + " | ".join(map(str, cells)) + " |"
+    print(f"\n{line}\n{'|---' * len(cells)}|" if is_header else line, flush=True)
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("--baselines", required=True, help="a Python with benchmarks/baselines.txt")
+    parser.add_argument("--sizes", nargs="*", choices=list(SIZES)[1:], default=list(SIZES)[1:])
+    parser.add_argument("--sources", nargs="*", choices=list(SOURCES), default=list(SOURCES))
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--chart", type=Path, default=Path("build/benchmark.svg"))
+    arguments = parser.parse_args()
+    Path("build").mkdir(exist_ok=True)  # on a real disk, which /tmp may not be
+    with tempfile.TemporaryDirectory(dir="build") as work:
+        bench = Bench(Path(work).absolute(), arguments.runs)
+        jobs = against_baselines(bench, arguments.baselines)
+        draw(jobs, at_every_size(bench, arguments.sources, arguments.sizes), arguments.chart)
+
+
+if __name__ == "__main__":
+    main()
