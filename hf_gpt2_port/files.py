@@ -20,8 +20,8 @@ HASH_CHUNK = 256 * 2**20
 class SourceFiles:
     """Remembers each file as it was when first read. `scratch` is for what must be unpacked."""
 
-    def __init__(self, scratch: Path) -> None:
-        self.scratch = scratch
+    def __init__(self, scratch: Path, *, digests: bool = False) -> None:
+        self.scratch, self.wants_digests = scratch, digests
         self.unpacked: dict[Path, Path] = {}  # from a folder to the archive that it came from
         self._stamps: dict[Path, tuple[int, int, int]] = {}
         self._hashing = ThreadPoolExecutor(1)
@@ -67,20 +67,19 @@ class SourceFiles:
 
     def start_hashing(self) -> None:
         """In the background, since hashing releases the GIL."""
-        for path in self._stamps.keys() - self._digests.keys():
+        for path in self._stamps.keys() - self._digests.keys() if self.wants_digests else ():
             self._digests[path] = self._hashing.submit(self._sha256, path)
 
-    def describe(self, *, digests: bool = True) -> list[dict[str, Any]]:
+    def describe(self) -> list[dict[str, Any]]:
         """Names and sizes, with no folder unless two names need it to differ."""
-        if digests:
-            self.start_hashing()
+        self.start_hashing()
         uses = Counter(path.name for path in self._stamps)
         return [
             {
                 "name": path.name if uses[path.name] == 1 else f"{path.parent.name}/{path.name}",
                 "bytes": size,
             }
-            | ({"sha256": self._digests[path].result()} if digests else {})
+            | ({"sha256": self._digests[path].result()} if self.wants_digests else {})
             for path, (size, _, _) in self._stamps.items()
         ]
 

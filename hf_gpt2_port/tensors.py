@@ -54,7 +54,7 @@ class LazyTensor:
 
     def owned(self) -> Tensor:
         """A contiguous copy in ordinary memory, which outlives the source."""
-        return copy_into(torch.empty(self.shape, dtype=self.dtype), self.load())
+        return copy_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"), self.load())
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -67,7 +67,6 @@ def convert(
             )
             checkpoint = read_source(source, files, options)
             stage.require_free(files.paths)
-            files.start_hashing()
             resolved = resolve(checkpoint, source, options, wanted_dtype(options))
             checkpoint = finish(with_gpt2_tokenizer(resolved.checkpoint, files), options)
 

@@ -51,7 +51,6 @@ def export(
         with source_files(options, stage.scratch) as files:
             checkpoint = read_source(source, files, options)
             stage.require_free(files.paths)
-            files.start_hashing()
             resolved = resolve(checkpoint, source, options, wanted_dtype(options))
             exact = resolved.checkpoint
             checkpoint = with_dtype(exact, wanted_dtype(options))

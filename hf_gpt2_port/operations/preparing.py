@@ -15,6 +15,7 @@ from hf_gpt2_port.containers.contents import torch_dtype
 from hf_gpt2_port.errors import CheckpointError, PortError
 from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.live.matching import Match, match_module
+from hf_gpt2_port.memory import reusing_memory
 from hf_gpt2_port.options import ExportOptions, ModelOptions, ReadOptions
 from hf_gpt2_port.sources.addresses import local_path
 from hf_gpt2_port.sources.reading import AnySource, noting_assumptions
@@ -35,16 +36,20 @@ class Resolved:
 
 @contextmanager
 def source_files(options: ReadOptions, scratch: Path | None = None) -> Iterator[SourceFiles]:
-    """Fails if the files change before the block ends."""
+    """Fails if the files change before the block ends.
+
+    `scratch` is the stage's, where there is an output. Only an output records digests.
+    """
     with ExitStack() as stack:
         stack.enter_context(progress.showing(bool(options.get("progress"))))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(reusing_memory())
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
         folder = scratch or Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="gpt2-port-"))
         )
-        files = stack.enter_context(closing(SourceFiles(folder)))
+        files = stack.enter_context(closing(SourceFiles(folder, digests=bool(scratch))))
         try:
             yield files
         except PortError as error:

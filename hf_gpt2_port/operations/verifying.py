@@ -53,9 +53,7 @@ def verify(
             raise VerificationError(
                 f"{folder} does not match {checkpoint.origin}:", findings.problems
             )
-        return Report.of(
-            checkpoint, source_files=files.describe(digests=False), verification=findings.measured
-        )
+        return Report.of(checkpoint, source_files=files.describe(), verification=findings.measured)
 
 
 def _as_it_was_told(checkpoint: Checkpoint, folder: Path) -> Checkpoint:

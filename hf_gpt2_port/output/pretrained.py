@@ -19,12 +19,13 @@ from transformers import (
     GPT2ForSequenceClassification,
     GPT2LMHeadModel,
 )
+from transformers.initialization import no_init_weights
 from transformers.utils import logging
 
 from hf_gpt2_port import progress
 from hf_gpt2_port.checkpoint import EMBEDDING, LM_HEAD, Checkpoint, stored_name
 from hf_gpt2_port.errors import PortError, some
-from hf_gpt2_port.memory import dense
+from hf_gpt2_port.memory import dense, reusing_memory
 from hf_gpt2_port.output.configs import generation_entries, model_entries
 from hf_gpt2_port.tensors import LazyTensor
 from hf_gpt2_port.tokenization.writing import write_tokenizer
@@ -52,7 +53,7 @@ def model_class(checkpoint: Checkpoint) -> type[Model]:
 
 def build_model(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Model:
     """The model takes `tensors` as they are: nothing is initialised or copied."""
-    with init_empty_weights():
+    with init_empty_weights(), no_init_weights():
         model = model_class(checkpoint)(GPT2Config(**model_entries(checkpoint)))
     state = {stored_name(name): tensor for name, tensor in tensors.items()}
     result = model.load_state_dict(state, strict=False, assign=True)
@@ -91,7 +92,8 @@ def save_folder(checkpoint: Checkpoint, folder: Path, max_shard_size: int) -> No
 
         state = {stored_name(name): deferred(tensor) for name, tensor in tensors.items()}
         try:
-            model.save_pretrained(folder, state_dict=state, max_shard_size=max_shard_size)
+            with reusing_memory():
+                model.save_pretrained(folder, state_dict=state, max_shard_size=max_shard_size)
         except SafetensorError as error:
             number = re.search(r"os error (\d+)", str(error))
             code = int(number[1]) if number else errno.EIO

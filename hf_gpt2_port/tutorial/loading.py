@@ -12,7 +12,7 @@ from hf_gpt2_port.formats import scratch
 from hf_gpt2_port.formats.recorded import HEAD_COUNT_NAMES
 from hf_gpt2_port.layouts.importing import grouped, import_tensors
 from hf_gpt2_port.layouts.layout import best_fit
-from hf_gpt2_port.memory import copy_into
+from hf_gpt2_port.memory import copy_into, reusing_memory
 from hf_gpt2_port.tensors import LazyTensor
 from hf_gpt2_port.tutorial.params import read_params
 
@@ -30,7 +30,7 @@ def load_weights_into_gpt(
     fit = best_fit(scratch.LAYOUTS, own)
     native = {fit.prefix + key: t for key, t in fit.layout.to_native(checkpoint.tensors).items()}
     _require_fit(gpt, own, checkpoint, native)
-    with torch.no_grad():
+    with torch.no_grad(), reusing_memory():
         for key, tensor in native.items():
             copy_into(own[key], tensor.load())
         embedding, head = (

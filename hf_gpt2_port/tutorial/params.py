@@ -4,23 +4,23 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from hf_gpt2_port.checkpoint import Checkpoint
+from hf_gpt2_port.containers.opening import open_weights
 from hf_gpt2_port.errors import UsageError
-from hf_gpt2_port.formats.openai_tf import LAYOUT
+from hf_gpt2_port.files import SourceFiles
+from hf_gpt2_port.formats import openai_tf
+from hf_gpt2_port.formats.base import Source
 from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.layouts.layout import Layout
 from hf_gpt2_port.operations.downloading import download
-from hf_gpt2_port.operations.preparing import source_files
-from hf_gpt2_port.options import PathLike, ReadOptions
+from hf_gpt2_port.options import PathLike
 from hf_gpt2_port.sources.openai_release import INDEX
-from hf_gpt2_port.sources.reading import read_source
 from hf_gpt2_port.tensors import LazyTensor
 
 # OpenAI's names without the leading axis, as paths into the nested dicts.
-PARAMS = Layout([*LAYOUT.renames, (r"^model/(ln_f/)?", ""), (r"^h(?=\d)", "blocks/")])
+PARAMS = Layout([*openai_tf.LAYOUT.renames, (r"^model/(ln_f/)?", ""), (r"^h(?=\d)", "blocks/")])
 
 
 class Params(dict[str, Any]):
@@ -34,18 +34,20 @@ def download_and_load_gpt2(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns hparams.json and the weights. The files are kept in `models_dir/model_size`."""
     folder = Path(download(model_size, models_dir, base_url=base_url, progress=progress).output)
-    options: ReadOptions = {"progress": progress}
-    with source_files(options) as files:
-        checkpoint = read_source(folder / INDEX, files, options)
-        params = Params(blocks=[{} for _ in range(checkpoint.sizes.n_layer)])
-        params.n_head = checkpoint.settings.n_head
-        for name, tensor in PARAMS.to_native(checkpoint.tensors).items():
-            *parents, leaf = name.split("/")
-            node: Any = params
-            for key in parents:
-                node = node[int(key)] if key.isdigit() else node.setdefault(key, {})
-            node[leaf] = np.array(tensor.load().numpy())
-        return files.json(folder / "hparams.json"), params
+    # The download has just compared the checksums, so this need not be a whole conversion.
+    files, index = SourceFiles(folder), folder / INDEX
+    checkpoint = openai_tf.read(Source(index, open_weights(index, files), files, {}))
+    params = Params(blocks=[{} for _ in range(checkpoint.sizes.n_layer)])
+    params.n_head = checkpoint.settings.n_head
+    for name, tensor in PARAMS.to_native(checkpoint.tensors).items():
+        *parents, leaf = name.split("/")
+        node: Any = params
+        for key in parents:
+            node = node[int(key)] if key.isdigit() else node.setdefault(key, {})
+        node[leaf] = tensor.owned().numpy()
+    settings = files.json(folder / "hparams.json")
+    files.require_unchanged()
+    return settings, params
 
 
 def read_params(params: Mapping[str, Any]) -> Checkpoint:
