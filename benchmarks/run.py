@@ -1,5 +1,6 @@
 """`make benchmark`: us beside today's ways, and us at every size. Prints Markdown tables."""
 
+import compileall
 import math
 import shutil
 import subprocess
@@ -137,6 +138,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--chart", type=Path, default=Path("build/benchmark.svg"))
     arguments = parser.parse_args()
+    compileall.compile_dir("hf_gpt2_port", quiet=1)  # as installing it would
     Path("build").mkdir(exist_ok=True)  # on a real disk, which /tmp may not be
     with tempfile.TemporaryDirectory(dir="build") as work:
         bench = Bench(Path(work).absolute(), arguments.runs)

@@ -93,8 +93,10 @@ def copy_loss(second_copy_logits: Tensor, ids: Tensor) -> float | None:
     return functional.cross_entropy(second_copy_logits[0], targets).item() if len(targets) else None
 
 
-def largest_difference(checkpoint: Checkpoint, left: Tensor, right: Tensor) -> float:
+def largest_difference(
+    checkpoint: Checkpoint, left: Tensor, right: Tensor, columns: slice = slice(None)
+) -> float:
     """In log-probabilities. A classifier may have a single output, so there it is in logits."""
     if not checkpoint.is_classifier:
         left, right = left.log_softmax(-1), right.log_softmax(-1)
-    return (left - right).abs().nan_to_num(torch.inf).max().item()
+    return (left - right)[..., columns].abs().nan_to_num(torch.inf).max().item()

@@ -7,7 +7,7 @@ from typing import Unpack
 from torch import nn
 
 from hf_gpt2_port import record
-from hf_gpt2_port.errors import PortError, UsageError
+from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.files import output_path, user_path
 from hf_gpt2_port.operations.preparing import (
     finish,
@@ -16,12 +16,10 @@ from hf_gpt2_port.operations.preparing import (
     source_files,
     wanted_dtype,
 )
-from hf_gpt2_port.operations.pushing import push, push_command
 from hf_gpt2_port.options import ModelOptions, PathLike, UploadOptions, parse_size, validate
 from hf_gpt2_port.output.card import CardOptions, starting_card, write_card
 from hf_gpt2_port.output.staging import staged
 from hf_gpt2_port.output.usage import usage
-from hf_gpt2_port.publishing.repository import Repository
 from hf_gpt2_port.report import Report
 from hf_gpt2_port.sources.reading import read_source, with_gpt2_tokenizer
 
@@ -56,7 +54,9 @@ def convert(
     shard_size, destination = parse_size(max_shard_size), output_path(output)
     upload = UploadOptions(public=public, replace=replace, revision=revision, create_pr=create_pr)
     if push_to_hub is not None:
-        Repository(push_to_hub, upload).check()  # before the slow work
+        from hf_gpt2_port.operations import pushing  # the Hub's client is slow to import
+
+        pushing.check_repository(push_to_hub, upload)  # before the slow work
     elif any(upload.values()):
         raise UsageError("--public, --replace, --revision and --create-pr need --push-to-hub.")
     inputs = named_inputs(source, options) + ([user_path(card)] if card else [])
@@ -80,15 +80,9 @@ def convert(
         stage.place()
     url = None
     if push_to_hub is not None:
-        try:
-            url = push(
-                destination, push_to_hub, progress=bool(options.get("progress")), **upload
-            ).url
-        except PortError as error:
-            retry = push_command(destination, push_to_hub, upload)
-            raise type(error)(
-                f"{error}\n{destination} is complete. To upload it: {retry}"
-            ) from None
+        url = pushing.push_converted(
+            destination, push_to_hub, upload, bool(options.get("progress"))
+        )
     example = usage(checkpoint, repr(str(destination)))
     return dataclasses.replace(
         report, output=str(destination), files=written, usage=example, sample=sample, url=url

@@ -2,9 +2,10 @@
 
 import shlex
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, Unpack
 
-from hf_gpt2_port.errors import CheckpointError, some
+from hf_gpt2_port.errors import CheckpointError, PortError, some
 from hf_gpt2_port.files import user_path
 from hf_gpt2_port.options import PathLike, UploadOptions, validate
 from hf_gpt2_port.progress import showing
@@ -65,9 +66,20 @@ def push(
     return Upload(repo_id, sizes, left_out, commit.removed, commit.private, commit.url)
 
 
-def push_command(folder: PathLike, repo_id: str, options: UploadOptions) -> str:
-    words = ["gpt2-port", "push", str(folder), repo_id]
-    for name, value in options.items():
-        flag = f"--{name.replace('_', '-')}"
-        words += [flag] if value is True else [flag, str(value)] if value else []
-    return shlex.join(words)
+def check_repository(repo_id: str, options: UploadOptions) -> None:
+    Repository(repo_id, options).check()
+
+
+def push_converted(
+    folder: Path, repo_id: str, options: UploadOptions, progress: bool
+) -> str | None:
+    """For `convert --push-to-hub`, where a failure must say that the folder is still there."""
+    try:
+        return push(folder, repo_id, progress=progress, **options).url
+    except PortError as error:
+        words = ["gpt2-port", "push", str(folder), repo_id]
+        for name, value in options.items():
+            flag = f"--{name.replace('_', '-')}"
+            words += [flag] if value is True else [flag, str(value)] if value else []
+        advice = f"{folder} is complete. To upload it: {shlex.join(words)}"
+        raise type(error)(f"{error}\n{advice}") from None

@@ -75,17 +75,17 @@ def merges_text(vocabulary: Vocabulary) -> str:
 def _require_matching(
     tokens: Mapping[str, int], merges: list[list[str]], tokens_path: Path, merges_path: Path
 ) -> None:
+    last = -1
     for pair in merges:
-        if len(pair) != 2 or not (
-            pair[0] in tokens and pair[1] in tokens and "".join(pair) in tokens
-        ):
+        merged = tokens.get("".join(pair)) if len(pair) == 2 else None
+        if merged is None or pair[0] not in tokens or pair[1] not in tokens:
             raise CheckpointError(
                 f"{merges_path} has the line {' '.join(pair)[:60]!r}, which does not merge two "
                 f"tokens of {tokens_path.name} into a third. Check that both files are whole, "
                 "and from the same model."
             )
+        last = max(last, merged)
     # Ids follow the merges. If the next token could be merged too, its line has been cut off.
-    last = max((tokens["".join(pair)] for pair in merges), default=-1)
     following = min(((n, t) for t, n in tokens.items() if n > last and len(t) > 1), default=None)
     if following:
         token = following[1]

@@ -18,8 +18,8 @@ from hf_gpt2_port.tensors import LazyTensor, join
 
 TARGET_LEAK = 1e-8
 LARGEST_LEAK = 1e-6
-# The nearer c is to zero, the larger the row, until float32 cannot compute its logit this well.
-LARGEST_ROUNDING = 1e-3
+# The nearer c is to zero, the larger the row. This still fits in float16.
+LARGEST_ENTRY = 6e4
 ROWS_AT_ONCE = 2048
 
 
@@ -30,45 +30,49 @@ def with_padding(checkpoint: Checkpoint, wanted: int | bool | None) -> Checkpoin
     if total <= rows:
         return checkpoint
     added = total - rows
-    padding = {
-        n: _mean_row(checkpoint.tensors[n].load())
-        for n in (EMBEDDING, LM_HEAD)
-        if n in checkpoint.tensors
-    }
-    step = f"padded the vocabulary from {rows:,} to {total:,} rows"
-    if not checkpoint.is_classifier:
-        name = checkpoint.head_name
-        inert = _inert_row(checkpoint, padding[name], added)
-        if inert is not None:
-            padding[name], step = inert, f"{step}, with inert rows"
-        else:
-            step = f"{step}, with mean rows"
-            checkpoint = checkpoint.noting(
-                "limits",
-                "the final norm has next to no bias, so the padding is not inert: generate() "
-                "suppresses it, but it takes part in a loss; --no-pad-vocab leaves it out",
-            )
+    names = [name for name in (EMBEDDING, LM_HEAD) if name in checkpoint.tensors]
+    padding = {name: _mean_row(checkpoint.tensors[name].load()) for name in names}
+    head = checkpoint.head_name
+    inert = None if checkpoint.is_classifier else _inert_row(checkpoint, padding[head], added)
+    for caveat in (
+        [] if checkpoint.is_classifier else _caveats(checkpoint, inert, padding[head], added)
+    ):
+        checkpoint = checkpoint.noting("limits", f"{caveat}, or convert with --no-pad-vocab")
+    if inert is not None:
+        padding[head] = inert
     padded = {}
     for name, row in padding.items():
         tensor = checkpoint.tensors[name]
         padded[name] = join([tensor, LazyTensor.of(row.to(tensor.dtype).expand(added, width))], 0)
+    kind = "mean" if inert is None else "inert"
+    step = f"padded the vocabulary from {rows:,} to {total:,} rows, with {kind} rows"
     return replace(checkpoint.with_tensors(padded), added_rows=added).noting("steps", step)
 
 
 def ids_to_suppress(checkpoint: Checkpoint) -> list[int]:
-    """The rows that have no token, unless they are inert."""
+    """The rows that have no token, unless they are inert even in bfloat16."""
     rows = checkpoint.sizes.vocab_size
     tokens = checkpoint.vocabulary.size if checkpoint.vocabulary else checkpoint.trained_rows
     if checkpoint.is_classifier or tokens == rows:
         return []
-    head = checkpoint.tensors[checkpoint.head_name].load()
-    mean = _mean_row(head[:tokens])
-    leaks = torch.cat(
-        [_worst_leaks(checkpoint, part, mean, tokens) for part in head[tokens:].split(ROWS_AT_ONCE)]
-    )
-    # Inert rows are added last, so the end of the list is what can be spared.
-    remaining = leaks.flip(0).cumsum(0).flip(0)
-    return list(range(tokens, tokens + int((~(remaining <= LARGEST_LEAK)).sum())))
+    return list(range(tokens, rows - inert_tail(checkpoint, torch.bfloat16)))
+
+
+def inert_tail(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
+    """How many equal rows end the head that no input can make likely, computing in `dtype`."""
+    if checkpoint.is_classifier:
+        return 0
+    head, count = checkpoint.tensors[checkpoint.head_name].load(), 0
+    for part in reversed(head.split(ROWS_AT_ONCE)):
+        run = int((part == head[-1]).all(1).flip(0).cumprod(0).sum())
+        count += run
+        if run < len(part):
+            break
+    rows = len(head) - count
+    if not rows:
+        return 0
+    leak = _worst_leak(checkpoint, head[-1].double(), _mean_row(head[:rows]), rows, dtype)
+    return count if count * leak <= LARGEST_LEAK else 0
 
 
 def _target(checkpoint: Checkpoint, wanted: int | bool | None) -> int:
@@ -85,33 +89,49 @@ def _target(checkpoint: Checkpoint, wanted: int | bool | None) -> int:
     return wanted
 
 
+def _caveats(checkpoint: Checkpoint, inert: Tensor | None, mean: Tensor, count: int) -> list[str]:
+    rows = checkpoint.sizes.vocab_size
+    if inert is None:
+        return [
+            "the final norm has next to no bias, so the padding is not inert: leave it out of a "
+            "loss, as generate() does"
+        ]
+    caveats = []
+    if count * _worst_leak(checkpoint, inert, mean, rows, torch.bfloat16) > LARGEST_LEAK:
+        caveats.append("the padding may not stay inert in bfloat16: use float32")
+    if count > rows / 10:  # transformers starts a new token at the mean of all rows
+        caveats.append(f"if you add tokens, start their rows at the mean of the first {rows:,}")
+    return caveats
+
+
 def _inert_row(checkpoint: Checkpoint, mean: Tensor, count: int) -> Tensor | None:
     scale, bias = _final_norm(checkpoint)
     rows, dtype = checkpoint.sizes.vocab_size, checkpoint.tensors[checkpoint.head_name].dtype
     gap, constant = math.log(count / (rows * TARGET_LEAK)), (bias / scale).sum()
-    # In bfloat16, rounding eats a share of the gap that grows as c shrinks. So widen it if we can.
-    eaten = 2 * torch.finfo(torch.bfloat16).eps * math.sqrt(len(scale)) / constant.abs()
-    for wanted in (gap * (1 + eaten.clamp(max=1)), gap):
-        row = (mean - wanted / scale / constant).to(dtype).double()
-        leak = count * _worst_leaks(checkpoint, row[None], mean, rows)
-        rounding = torch.finfo(torch.float32).eps * (row * scale).norm() / 2
-        if leak <= LARGEST_LEAK and rounding <= LARGEST_ROUNDING:
-            return row
-    return None
+    # In bfloat16, rounding eats a share of the gap that grows as c shrinks, so it is widened.
+    eaten = _rounding(torch.ones_like(scale), torch.bfloat16) / constant.abs()
+    row = (mean - gap / (1 - eaten.clamp(max=0.5)) / scale / constant).to(dtype).double()
+    leak = count * _worst_leak(checkpoint, row, mean, rows, torch.float32)
+    return row if leak <= LARGEST_LEAK and row.abs().max() <= LARGEST_ENTRY else None
 
 
-def _worst_leaks(checkpoint: Checkpoint, padding: Tensor, mean: Tensor, tokens: int) -> Tensor:
-    """For each row, a bound on its probability that holds for every input.
+def _worst_leak(
+    checkpoint: Checkpoint, row: Tensor, mean: Tensor, tokens: int, dtype: torch.dtype
+) -> float:
+    """A bound on the row's probability that holds for every input.
 
     A normalised vector sums to zero and is at most sqrt(width) long, which bounds how far the row
     can score above the mean logit. And the real tokens together weigh at least tokens * exp(mean).
     """
     scale, bias = _final_norm(checkpoint)
-    offset = padding.double() - mean
-    scaled = offset * scale
-    reach = math.sqrt(len(scale)) * (scaled - scaled.mean(1, keepdim=True)).norm(dim=1)
-    bound: Tensor = (reach + offset @ bias).exp() / tokens
-    return bound
+    scaled = (row - mean) * scale
+    reach = math.sqrt(len(scale)) * torch.dist(scaled, scaled.mean())
+    return (reach + _rounding(scaled, dtype) + (row - mean) @ bias).exp().item() / tokens
+
+
+def _rounding(weights: Tensor, dtype: torch.dtype) -> Tensor:
+    """A generous estimate of the error in their product with a normalised vector."""
+    return 2 * torch.finfo(dtype).eps * weights.square().sum().sqrt()
 
 
 def _final_norm(checkpoint: Checkpoint) -> list[Tensor]:

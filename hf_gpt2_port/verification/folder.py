@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import GenerationConfig, GPT2Config
 
@@ -13,7 +14,7 @@ from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.errors import parsing
 from hf_gpt2_port.output.pretrained import Model
 from hf_gpt2_port.tensors import LazyTensor
-from hf_gpt2_port.transforms.padding import LARGEST_LEAK
+from hf_gpt2_port.transforms.padding import LARGEST_LEAK, inert_tail
 from hf_gpt2_port.verification import outputs
 from hf_gpt2_port.verification.settings import compare_settings, compare_special_ids
 from hf_gpt2_port.verification.tensors import compare_tensors
@@ -50,7 +51,7 @@ def check_folder(
     if not findings.problems:  # otherwise it is known to differ, and may not even load
         findings.model = outputs.reload_model(checkpoint, folder, stored)
         _compare_outputs(
-            findings, checkpoint, ids, outputs.model_logits(findings.model, ids), expected
+            findings, checkpoint, stored, ids, outputs.model_logits(findings.model, ids)
         )
     if checkpoint.added_rows and not checkpoint.is_classifier:
         _check_padding(findings, checkpoint, expected, generation)
@@ -67,11 +68,20 @@ def _load_generation_config(folder: Path) -> GenerationConfig | None:
 
 
 def _compare_outputs(
-    findings: Findings, checkpoint: Checkpoint, ids: Tensor, found: Tensor, expected: Tensor
+    findings: Findings,
+    checkpoint: Checkpoint,
+    stored: Mapping[str, LazyTensor],
+    ids: Tensor,
+    found: Tensor,
 ) -> None:
-    error = findings.measured["log_prob_error"] = reference.largest_difference(
-        checkpoint, found, expected
-    )
+    # An inert row can be so large that float32 computes its logit only roughly. So those rows take
+    # part in the softmax, but are themselves judged by having no probability.
+    inert = inert_tail(checkpoint.with_tensors(stored), torch.float32)
+    columns = found.shape[-1] - inert
+    error = reference.largest_difference(checkpoint, found, findings.logits, slice(columns))
+    findings.measured["log_prob_error"] = error
+    if not found.softmax(-1)[..., columns:].sum(-1).max() <= LARGEST_LEAK:
+        findings.problems.append("in stock transformers, the inert padding takes probability")
     if error > outputs.TOLERANCE:
         findings.problems.append(
             f"stock transformers' log-probabilities differ from the reference pass's by "

@@ -16,7 +16,6 @@ def padding_share(model, rows):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_padding_is_inert_in_any_precision(case, dtype):
     model = hf_gpt2_port.load(case.source, pad_vocab=50257, **case.options)
-    assert model.generation_config.suppress_tokens is None
     assert case.error(model) < TOLERANCE
     assert padding_share(model.to(dtype), case.facts["vocab_size"]) < 1e-6
 
@@ -40,6 +39,23 @@ def test_a_norm_with_no_bias_gets_mean_rows_that_are_suppressed(bias, tmp_path, 
     assert "not inert" in report.limits[0]
     assert model.generation_config.suppress_tokens == list(range(250, 300))
     assert torch.allclose(model.lm_head.weight[-1], state["wte.weight"].mean(0), atol=1e-6)
+
+
+@pytest.mark.parametrize("constant", [1e-4, 1e-3, 1e-2, -1e-2, 0.1, 1.0])
+def test_a_norm_whose_biases_nearly_cancel_still_verifies(constant, tmp_path, out):
+    state, options = bare_state("transformer-lm")
+    state["ln_f.b"] += state["ln_f.g"] * (constant - (state["ln_f.b"] / state["ln_f.g"]).sum()) / 24
+    report = hf_gpt2_port.convert(saved(state, tmp_path / "w.pt"), out, pad_vocab=300, **options)
+    model = AutoModelForCausalLM.from_pretrained(out)
+    assert (
+        ("inert rows" in report.steps[-1])
+        == (abs(constant) >= 1e-3)
+        == (padding_share(model, 250) < 1e-6)
+    )
+    is_suppressed = model.generation_config.suppress_tokens == list(range(250, 300))
+    assert is_suppressed == ("inert" in str(report.limits))
+    assert is_suppressed or padding_share(model.bfloat16(), 250) < 1e-6
+    assert hf_gpt2_port.convert(out, tmp_path / "again").verification["log_prob_error"] < 1e-4
 
 
 def test_a_larger_vocabulary_is_never_cut_and_padding_can_be_declined(tmp_path):
