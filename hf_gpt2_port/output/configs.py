@@ -16,6 +16,8 @@ def model_entries(checkpoint: Checkpoint) -> dict[str, Any]:
     entries |= token_ids(checkpoint)
     if labels := entries.get("id2label"):
         entries["label2id"] = {name: number for number, name in labels.items()}
+    if limit := _length_limit(checkpoint):  # where the pipeline of transformers 4 looks for it
+        entries["task_specific_params"] = {"text-generation": limit}
     return entries | {
         "n_ctx": sizes.n_positions,  # llama.cpp and mlx-lm still read it
         "n_inner": None if sizes.n_inner == 4 * sizes.n_embd else sizes.n_inner,
@@ -31,11 +33,7 @@ def generation_entries(checkpoint: Checkpoint) -> dict[str, Any]:
         entries["eos_token_id"] = unique
     if entries["pad_token_id"] is None and stops:  # or generate() warns that it had to choose
         entries["pad_token_id"] = stops[0]
-    # A pipeline asks for 256 new tokens unless told otherwise, and crashes past the context.
-    # Where they fit, nothing is set: max_new_tokens would override a caller's max_length.
-    context = checkpoint.sizes.n_positions
-    if context < 4 * PIPELINE_NEW_TOKENS:
-        entries.setdefault("max_new_tokens", max(1, context // 4))
+    entries = _length_limit(checkpoint) | entries
     return entries | {"suppress_tokens": ids_to_suppress(checkpoint) or None}
 
 
@@ -52,3 +50,14 @@ def token_ids(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def as_list(ids: int | list[int] | None) -> list[int]:
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def _length_limit(checkpoint: Checkpoint) -> dict[str, int]:
+    """A pipeline asks for 256 new tokens unless told otherwise, and crashes past the context.
+
+    Where they fit, nothing is set, since max_new_tokens would override a caller's max_length.
+    """
+    fitting = max(1, checkpoint.sizes.n_positions // 4)
+    if checkpoint.is_classifier or fitting >= PIPELINE_NEW_TOKENS:
+        return {}
+    return {"max_new_tokens": fitting}
