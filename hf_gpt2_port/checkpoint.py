@@ -62,6 +62,10 @@ class Settings:
     attn_pdrop: float = 0.0
     resid_pdrop: float = 0.0
 
+    @property
+    def has_usual_attention_scale(self) -> bool:
+        return self.scale_attn_weights and not self.scale_attn_by_inverse_layer_idx
+
 
 @dataclass(frozen=True)
 class Notes:

@@ -19,6 +19,7 @@ INTERRUPTED = 130
 def run(command: str | None = None) -> NoReturn:
     """The entry point. Collecting garbage and tearing torch down would take two seconds."""
     gc.disable()
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # or TensorFlow announces it, in an export
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it tidies up too
     status = main([command, *sys.argv[1:]] if command else sys.argv[1:])
     os._exit(status)

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -85,9 +85,13 @@ def resolve(
         require_finite(checkpoint)
         match = match_module(source, checkpoint, options)
         checkpoint = match.checkpoint
-    checkpoint = fold(noting_assumptions(checkpoint))
-    require_finite(checkpoint, dtype)
-    return Resolved(with_measured_head_count(checkpoint), match)
+    folded = fold(noting_assumptions(checkpoint))
+    require_finite(folded, dtype)
+    if folded.settings.n_head is None:
+        # Folding a classifier's bias shifts the hidden state, and spoils it for predicting tokens.
+        probe = fold(replace(checkpoint, unfolded={})) if checkpoint.is_classifier else folded
+        folded = with_measured_head_count(folded, probe)
+    return Resolved(folded, match)
 
 
 def finish(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:

@@ -126,8 +126,7 @@ def _gguf(checkpoint: Checkpoint) -> str:
         "it does not come with GPT-2's vocabulary": not (vocabulary and vocabulary.is_gpt2),
         "its MLP is not four times its width": sizes.n_inner != 4 * sizes.n_embd,
         "its activation is not a GELU": canonical(settings.activation_function) not in GELU_FORMS,
-        "its attention is scaled differently": not settings.scale_attn_weights
-        or settings.scale_attn_by_inverse_layer_idx,
+        "its attention is scaled differently": not settings.has_usual_attention_scale,
     }
     if reasons := [reason for reason, holds in obstacles.items() if holds]:
         return f"llama.cpp cannot run this model as GGUF: {reasons[0]}."

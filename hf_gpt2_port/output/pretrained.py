@@ -1,6 +1,7 @@
 """A Checkpoint as transformers' config and model, and the folder that save_pretrained writes."""
 
 import errno
+import json
 import os
 import re
 import shutil
@@ -28,7 +29,7 @@ from hf_gpt2_port.errors import PortError, some
 from hf_gpt2_port.memory import dense, reusing_memory
 from hf_gpt2_port.output.configs import generation_entries, model_entries
 from hf_gpt2_port.tensors import LazyTensor
-from hf_gpt2_port.tokenization.writing import write_tokenizer
+from hf_gpt2_port.tokenization.writing import write_json, write_tokenizer
 
 Model = GPT2LMHeadModel | GPT2ForSequenceClassification
 
@@ -98,6 +99,10 @@ def save_folder(checkpoint: Checkpoint, folder: Path, max_shard_size: int) -> No
             number = re.search(r"os error (\d+)", str(error))
             code = int(number[1]) if number else errno.EIO
             raise OSError(code, os.strerror(code)) from error
+    if not checkpoint.settings.has_usual_attention_scale:
+        # transformers 4 honours that only in its eager attention, and saving leaves this key out.
+        config = json.loads((folder / "config.json").read_bytes())
+        write_json(folder / "config.json", config | {"_attn_implementation": "eager"}, indent=2)
     for weights in folder.glob("*.safetensors"):  # written as 0600, whatever the umask
         shutil.copymode(folder / "config.json", weights)
     sizes = checkpoint.sizes

@@ -46,8 +46,7 @@ class Target:
             )
             not in GELU_FORMS,
             f"a norm epsilon of {settings.layer_norm_epsilon}": settings.layer_norm_epsilon != 1e-5,
-            "another attention scale": not settings.scale_attn_weights
-            or settings.scale_attn_by_inverse_layer_idx,
+            "another attention scale": not settings.has_usual_attention_scale,
         }
         if found := [obstacle for obstacle, present in obstacles.items() if present]:
             raise UsageError(

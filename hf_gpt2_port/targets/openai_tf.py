@@ -28,7 +28,8 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     import tensorflow as tf
 
-    native, sizes = openai_tf.LAYOUT.to_native(checkpoint.tensors), checkpoint.sizes
+    sizes = checkpoint.sizes
+    native = dict(sorted(openai_tf.LAYOUT.to_native(checkpoint.tensors).items()))  # as a Saver does
     try:
         with tf.device("CPU"):
             tf.raw_ops.SaveV2(

@@ -17,16 +17,13 @@ MARGIN = 0.75
 FINALISTS = 4
 
 
-def with_measured_head_count(checkpoint: Checkpoint) -> Checkpoint:
-    if checkpoint.settings.n_head:
-        return checkpoint
+def with_measured_head_count(checkpoint: Checkpoint, probe: Checkpoint) -> Checkpoint:
+    """`probe` is the same model, in the form in which it predicts tokens best."""
     width = checkpoint.sizes.n_embd
     counts = [count for count in divisors(width) if width // count >= SMALLEST_RIVAL_SIZE]
-    first = _copy_losses(checkpoint, counts, seed=0)
-    best = _clear_winner(checkpoint, first)
-    if best is None or best != _clear_winner(
-        checkpoint, _copy_losses(checkpoint, list(first)[:FINALISTS], seed=1)
-    ):
+    first = _copy_losses(probe, counts, seed=0)
+    best, finalists = _clear_winner(probe, first), list(first)[:FINALISTS]
+    if best is None or best != _clear_winner(probe, _copy_losses(probe, finalists, seed=1)):
         raise unknown_head_count(checkpoint)
     right, next_best = list(first.values())[:2]
     return checkpoint.with_settings(n_head=best).noting(

@@ -58,11 +58,7 @@ def _adapt(model: Any, checkpoint: Checkpoint) -> None:
     """What the config has no key for is swapped in, as the book does with a classifier's head."""
     sizes, settings = checkpoint.sizes, checkpoint.settings
     activation = ACTIVATION_MODULES.get(canonical(settings.activation_function))
-    if (
-        activation is None
-        or not settings.scale_attn_weights
-        or settings.scale_attn_by_inverse_layer_idx
-    ):
+    if activation is None or not settings.has_usual_attention_scale:
         what = (
             "another attention scale"
             if activation

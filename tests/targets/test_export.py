@@ -72,20 +72,11 @@ def test_llmcs_file_comes_back_byte_for_byte(case, tmp_path, out):
 def test_openais_files_come_back(out):
     case = CASES["openai-tf"]
     hf_gpt2_port.export(case.source, out, to="openai-tf")
-    ours, theirs = contents(out), contents(case.folder)
-    assert ours["vocab.bpe"] == theirs["vocab.bpe"] and ours["checkpoint"] == theirs["checkpoint"]
-    assert all(
-        json.loads(ours[name]) == json.loads(theirs[name])
-        for name in ("encoder.json", "hparams.json")
-    )
-    import tensorflow as tf
-
-    readers = [tf.train.load_checkpoint(str(folder)) for folder in (out, case.folder)]
-    shapes = readers[1].get_variable_to_shape_map()
-    assert readers[0].get_variable_to_shape_map() == shapes
-    assert all(
-        len({reader.get_tensor(name).tobytes() for reader in readers}) == 1 for name in shapes
-    )
+    ours = contents(out)
+    for name, theirs in contents(case.folder).items():
+        assert (
+            json.loads(ours[name]) == json.loads(theirs) if "json" in name else ours[name] == theirs
+        )
 
 
 def test_nanogpts_own_entries_come_back(out):

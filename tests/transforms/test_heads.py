@@ -12,11 +12,15 @@ from tests.support.models import BOOK_CONFIG, saved
 VOCABULARY, COPY = 64, 24
 
 
-def training(heads, steps):
+def training(heads, steps, tied=False):
     """A small model that learns to copy, after each step."""
     torch.manual_seed(heads)
     sizes = {"vocab_size": VOCABULARY, "context_length": 2 * COPY, "emb_dim": 64, "n_layers": 1}
     model = GPTModel(BOOK_CONFIG | sizes | {"n_heads": heads, "drop_rate": 0.0})
+    if tied:
+        model.tok_emb.weight = model.out_head.weight
+        model.pos_emb.weight.data *= 0.2
+        model.tok_emb.weight.data *= 3
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     for _ in range(steps):
         yield model
@@ -31,11 +35,11 @@ def measured(model, path):
     return hf_gpt2_port.inspect(saved(model.state_dict(), path)).model["n_head"]
 
 
-def specialised(heads):
+def specialised(heads, tied=False):
     """As in a large model, its heads can be neither merged nor split: one copies, and the rest
     attend to something else, each in a basis of its own."""
     size = 64 // heads
-    for model in training(heads, 100):
+    for model in training(heads, 100, tied):
         attention = model.trf_blocks[0].att
         attention.out_proj.weight.data[:, size:] = 0
     attention.out_proj.weight.data[:, size:] = 0
@@ -61,6 +65,13 @@ def test_untrained_and_partly_trained_models_never_give_a_wrong_count(heads, tmp
 @pytest.mark.parametrize("heads", [1, 2, 4])
 def test_a_model_that_copies_only_with_its_own_count_is_measured(heads, tmp_path):
     assert measured(specialised(heads), tmp_path / "w.pth") == heads
+
+
+def test_a_classifier_is_measured_through_the_head_that_it_once_had(tmp_path):
+    model = specialised(2, tied=True)
+    model.out_head = torch.nn.Linear(64, 2)
+    model.out_head.bias.data[0] = 50
+    assert measured(model, tmp_path / "w.pth") == 2
 
 
 def test_heads_too_small_to_accept_are_not_taken_for_larger_ones(tmp_path):
