@@ -18,6 +18,7 @@ EMBEDDING = "wte.weight"
 LM_HEAD = "lm_head.weight"
 SCORE = "score.weight"
 HEADS = (LM_HEAD, SCORE)
+DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop")
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,13 @@ class Checkpoint:
     @property
     def trained_rows(self) -> int:
         return self.sizes.vocab_size - self.added_rows
+
+    @property
+    def token_count(self) -> int:
+        """The rows that have a token, as far as is known."""
+        if self.vocabulary:
+            return self.vocabulary.size
+        return GPT2_VOCAB_SIZE if self.implies_gpt2_tokenizer else self.trained_rows
 
     @property
     def dtype(self) -> torch.dtype:

@@ -4,14 +4,13 @@ import hashlib
 import json
 import mmap
 import os
-from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
 from typing import Any
 
 from hf_gpt2_port import limits
-from hf_gpt2_port.errors import CheckpointError, UsageError, damaged, parsing
+from hf_gpt2_port.errors import CheckpointError, UsageError, damaged
 from hf_gpt2_port.sniffing import refuse_placeholder
 
 HASH_CHUNK = 256 * 2**20
@@ -59,8 +58,12 @@ class SourceFiles:
             raise CheckpointError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
 
     def json(self, path: Path) -> dict[str, Any]:
-        with parsing(path, "valid JSON"):
+        try:
             value = json.loads(self.bytes(path))
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(
+                f"{path} is truncated or is not valid JSON ({error}). Correct it, or copy it again."
+            ) from error
         if not isinstance(value, dict):
             raise damaged(path, "it does not hold a JSON object")
         return value
@@ -71,14 +74,10 @@ class SourceFiles:
             self._digests[path] = self._hashing.submit(self._sha256, path)
 
     def describe(self) -> list[dict[str, Any]]:
-        """Names and sizes, with no folder unless two names need it to differ."""
+        """Without folders, which could give away a user's name."""
         self.start_hashing()
-        uses = Counter(path.name for path in self._stamps)
         return [
-            {
-                "name": path.name if uses[path.name] == 1 else f"{path.parent.name}/{path.name}",
-                "bytes": size,
-            }
+            {"name": path.name, "bytes": size}
             | ({"sha256": self._digests[path].result()} if self.wants_digests else {})
             for path, (size, _, _) in self._stamps.items()
         ]

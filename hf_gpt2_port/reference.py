@@ -71,8 +71,8 @@ def logits(checkpoint: Checkpoint, ids: Tensor, dtype: torch.dtype = torch.float
 
 
 def random_ids(checkpoint: Checkpoint, length: int, seed: int = 0) -> Tensor:
-    tokens = checkpoint.vocabulary.size if checkpoint.vocabulary else checkpoint.trained_rows
-    return torch.randint(tokens, (1, length), generator=torch.Generator().manual_seed(seed))
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(checkpoint.token_count, (1, length), generator=generator)
 
 
 def repeated_ids(checkpoint: Checkpoint, seed: int = 0) -> Tensor:

@@ -6,10 +6,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint
+from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.tensors import dtype_name
 
 WIDTH = 100
-LOCAL_FIELDS = ("output", "usage", "sample", "needs", "url", "files")
+LOCAL_FIELDS = ("source", "output", "usage", "sample", "needs", "url", "files")
 CHECKS = {
     "tensors_compared": "all {} stored tensors equal the source's bit for bit, after those steps",
     "log_prob_error": "stock transformers is within {:.1e} of a reference forward pass",
@@ -38,6 +39,7 @@ class Report:
     verification: dict[str, float] = field(default_factory=dict)
     exported_to: str | None = None
     # The rest may hold local paths or the user's text, and stays out of conversion.json.
+    source: str | None = None
     output: str | None = None
     files: list[str] = field(default_factory=list)
     usage: str | None = None
@@ -46,7 +48,7 @@ class Report:
     url: str | None = None
 
     @staticmethod
-    def of(checkpoint: Checkpoint, **rest: Any) -> "Report":
+    def of(checkpoint: Checkpoint, files: SourceFiles, **rest: Any) -> "Report":
         vocabulary = checkpoint.vocabulary
         model = asdict(checkpoint.sizes) | asdict(checkpoint.settings)
         model |= {
@@ -57,18 +59,16 @@ class Report:
             "dtype": dtype_name(checkpoint.dtype),
             "parameters": sum(t.nbytes // t.dtype.itemsize for t in checkpoint.tensors.values()),
         }
-        notes: dict[str, Any] = {
-            kind: list(each) for kind, each in asdict(checkpoint.notes).items()
-        }
-        return Report(
-            checkpoint.format,
-            model,
-            {"kind": vocabulary.kind, "origin": vocabulary.origin, "tokens": vocabulary.size}
-            if vocabulary
-            else None,
-            **notes,
-            **rest,
-        )
+        tokenizer = None
+        if vocabulary:
+            tokenizer = {
+                "kind": vocabulary.kind,
+                "origin": vocabulary.origin,
+                "tokens": vocabulary.size,
+            }
+        rest |= {kind: list(notes) for kind, notes in asdict(checkpoint.notes).items()}
+        rest |= {"source": files.as_given(checkpoint.origin), "source_files": files.describe()}
+        return Report(checkpoint.format, model, tokenizer, **rest)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -77,10 +77,11 @@ class Report:
         return {key: value for key, value in asdict(self).items() if key not in LOCAL_FIELDS}
 
     def __str__(self) -> str:
-        names = ", ".join(file["name"] for file in self.source_files) or "a module in memory"
+        names = dict.fromkeys(file["name"] for file in self.source_files)
         hint = "" if self.tokenizer else " of its own; --tokenizer adds one"
         sections = {
-            "Found": [f"{self.format}: {names}", *model_in_words(self.model)],
+            "Found": [f"{self.format} in {self.source}", *model_in_words(self.model)],
+            "Read": [", ".join(names)] if names else [],
             "Tokenizer": [tokenizer_in_words(self.tokenizer) + hint],
             "Did": self.steps,
             "Dropped": self.dropped,

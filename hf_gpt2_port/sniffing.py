@@ -39,7 +39,7 @@ def sniff(path: Path) -> Kind | None:
         Kind.HDF5: head.startswith(b"\x89HDF\r\n\x1a\n"),
         Kind.TORCH_LEGACY: head.startswith(b"\x80") and TORCH_MAGIC in head[:32],
         Kind.RAW: head.startswith(struct.pack("<i", LLMC_MAGIC)),
-        Kind.SAFETENSORS: head[8:10] == b'{"' and b"\0" in head[:8],
+        Kind.SAFETENSORS: head[4:9] == b"\0\0\0\0{",
         Kind.PICKLE: re.match(rb"\x80[\x02-\x05]", head),
         Kind.MSGPACK: MSGPACK_TREE.match(head),
         Kind.SHARD_INDEX: b'"weight_map"' in head,

@@ -41,9 +41,7 @@ def main(arguments: Sequence[str]) -> int:
             _print(str(error))
         return 1
     except KeyboardInterrupt:
-        _print(
-            "Interrupted. Nothing partial was left, and any earlier output is intact.", sys.stderr
-        )
+        _print("Interrupted. Any earlier output is intact.", sys.stderr)
         return INTERRUPTED
     if as_json:
         _print(json.dumps({"ok": True, **result.to_dict()}, indent=2))

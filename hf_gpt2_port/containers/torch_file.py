@@ -142,8 +142,9 @@ def read_legacy(path: Path, files: SourceFiles) -> Contents:
 
 def pickle_member(archive: ZipFile) -> PurePosixPath | None:
     """Where a torch zip keeps its pickle. None for a zip of anything else."""
-    members = (PurePosixPath(name) for name in archive.namelist())
-    return next((m for m in members if m.name == "data.pkl" and len(m.parts) <= 2), None)
+    members = [PurePosixPath(name) for name in archive.namelist()]
+    roots = {member.parent for member in members if member.name == "version"}
+    return next((m for m in members if m.name == "data.pkl" and m.parent in roots), None)
 
 
 def read_zip(path: Path, files: SourceFiles) -> Contents:

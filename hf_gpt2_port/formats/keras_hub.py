@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from hf_gpt2_port.checkpoint import GPT2_VOCAB_SIZE, Checkpoint
+from hf_gpt2_port.checkpoint import DROPOUTS, GPT2_VOCAB_SIZE, Checkpoint
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.errors import not_gpt2, unsupported
 from hf_gpt2_port.formats.base import Format, RunFiles, Source
-from hf_gpt2_port.formats.recorded import DROPOUTS, apply_recorded, with_head_count
+from hf_gpt2_port.formats.recorded import apply_recorded, with_head_count
 from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.layouts.layout import Layout, Step
 from hf_gpt2_port.tensors import LazyTensor

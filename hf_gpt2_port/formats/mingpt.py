@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from hf_gpt2_port.checkpoint import GPT2_VOCAB_SIZE, Checkpoint
+from hf_gpt2_port.checkpoint import DROPOUTS, GPT2_VOCAB_SIZE, Checkpoint
 from hf_gpt2_port.formats import karpathy
 from hf_gpt2_port.formats.base import Format, Source
-from hf_gpt2_port.formats.recorded import DROPOUTS, apply_recorded
+from hf_gpt2_port.formats.recorded import apply_recorded
 from hf_gpt2_port.layouts import gpt2_names
 from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.layouts.layout import TRANSPOSE, Layout, leading_axis

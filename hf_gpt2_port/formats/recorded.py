@@ -11,7 +11,6 @@ from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.errors import CheckpointError, not_gpt2
 
-DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop")
 FOREIGN_PARTS = re.compile(r"(?<![a-z])(rope|rotary|alibi|rms_?norm|swiglu|geglu)(?![a-z])", re.I)
 HEAD_COUNT_NAMES = ("n_head", "n_heads", "num_heads", "num_attention_heads")
 ACTIVATION_CLASSES = {
@@ -91,7 +90,7 @@ def with_activation(checkpoint: Checkpoint, where: object, name: object) -> Chec
 
 def apply_module_attributes(checkpoint: Checkpoint, modules: Mapping[str, Any]) -> Checkpoint:
     """A whole module shows its settings in its submodules' classes and attributes."""
-    where = checkpoint.origin
+    where, activations = checkpoint.origin, set()
     for name, module in modules.items():
         attributes, kind = fields(module), module.name.rpartition(".")[2]
         if FOREIGN_PARTS.match(kind) or kind.endswith("RMSNorm") or kind.startswith("Rotary"):
@@ -109,9 +108,12 @@ def apply_module_attributes(checkpoint: Checkpoint, modules: Mapping[str, Any]) 
             if kind != "Softmax":
                 known = "gelu_new" if is_tanh else ACTIVATION_CLASSES.get(kind, kind)
                 checkpoint = with_activation(checkpoint, where, known)
+                activations.add(known)
         if kind == "Dropout":
             role = _dropout_role(name)
             checkpoint = apply_recorded(checkpoint, where, attributes, **{role: "p"})
+    if len(activations) > 1:
+        raise not_gpt2(where, f"several activations ({', '.join(sorted(activations))})")
     return checkpoint
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from hf_gpt2_port.checkpoint import GPT2_ROWS, Checkpoint
+from hf_gpt2_port.checkpoint import DROPOUTS, GPT2_ROWS, Checkpoint
 from hf_gpt2_port.errors import CheckpointError
 from hf_gpt2_port.formats.base import Format, Source
-from hf_gpt2_port.formats.recorded import DROPOUTS, apply_recorded
+from hf_gpt2_port.formats.recorded import apply_recorded
 from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.layouts.layout import TRANSPOSE, Layout, Tensors, best_fit
 from hf_gpt2_port.tensors import LazyTensor

@@ -14,12 +14,11 @@ from hf_gpt2_port.operations.preparing import (
     named_inputs,
     resolve,
     source_files,
-    wanted_dtype,
 )
 from hf_gpt2_port.options import ModelOptions, PathLike, UploadOptions, parse_size, validate
 from hf_gpt2_port.output.card import CardOptions, starting_card, write_card
 from hf_gpt2_port.output.staging import staged
-from hf_gpt2_port.output.usage import usage
+from hf_gpt2_port.output.usage import literal, usage
 from hf_gpt2_port.report import Report
 from hf_gpt2_port.sources.reading import read_source, with_gpt2_tokenizer
 
@@ -67,14 +66,14 @@ def convert(
             )
             checkpoint = read_source(source, files, options)
             stage.require_free(files.paths)
-            resolved = resolve(checkpoint, source, options, wanted_dtype(options))
+            resolved = resolve(checkpoint, source, options)
             checkpoint = finish(with_gpt2_tokenizer(resolved.checkpoint, files), options)
 
             # Only now, so that a refusal does not wait for transformers to load.
             from hf_gpt2_port.operations.writing import write_and_verify
 
             measured, sample = write_and_verify(checkpoint, resolved, stage, shard_size, prompt)
-            report = Report.of(checkpoint, source_files=files.describe(), verification=measured)
+            report = Report.of(checkpoint, files, verification=measured)
             write_card(model_card, checkpoint, report, stage.folder)
             written = record.write_record(stage.folder, report.to_record())
         stage.place()
@@ -83,7 +82,7 @@ def convert(
         url = pushing.push_converted(
             destination, push_to_hub, upload, bool(options.get("progress"))
         )
-    example = usage(checkpoint, repr(str(destination)))
+    example = usage(checkpoint, literal(destination))
     return dataclasses.replace(
         report, output=str(destination), files=written, usage=example, sample=sample, url=url
     )

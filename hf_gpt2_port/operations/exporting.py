@@ -51,7 +51,7 @@ def export(
         with source_files(options, stage.scratch) as files:
             checkpoint = read_source(source, files, options)
             stage.require_free(files.paths)
-            resolved = resolve(checkpoint, source, options, wanted_dtype(options))
+            resolved = resolve(checkpoint, source, options)
             exact = resolved.checkpoint
             checkpoint = with_dtype(exact, wanted_dtype(options))
             target.require_holds(checkpoint)
@@ -63,9 +63,7 @@ def export(
             checkpoint = _keep_tokenizer(checkpoint, target, None if is_file else stage.folder)
             checkpoint, measured = _costs(exact, checkpoint, target)
             measured |= {"module_error": resolved.match.error} if resolved.match else {}
-            report = Report.of(
-                checkpoint, source_files=files.describe(), verification=measured, exported_to=to
-            )
+            report = Report.of(checkpoint, files, verification=measured, exported_to=to)
             written = (
                 [path.name] if is_file else record.write_record(stage.folder, report.to_record())
             )

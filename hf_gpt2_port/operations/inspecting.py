@@ -30,4 +30,4 @@ def inspect(source: PathLike | nn.Module, **options: Unpack[ReadOptions]) -> Rep
         if padded > rows:
             note = f"convert pads the vocabulary to {padded:,} rows, unless given --no-pad-vocab"
             checkpoint = checkpoint.noting("limits", note)
-        return Report.of(checkpoint, source_files=files.describe(), needs=needs)
+        return Report.of(checkpoint, files, needs=needs)

@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from torch import nn
 
-from hf_gpt2_port.checkpoint import GPT2_VOCAB_SIZE
-from hf_gpt2_port.operations.preparing import finish, resolve, source_files, wanted_dtype
+from hf_gpt2_port.operations.preparing import finish, resolve, source_files
 from hf_gpt2_port.options import ModelOptions, PathLike, validate
 from hf_gpt2_port.sources.reading import read_source, with_gpt2_tokenizer
 
@@ -20,20 +19,15 @@ def load(source: PathLike | nn.Module, **options: Unpack[ModelOptions]) -> "Mode
     """
     validate(options, ModelOptions)
     with source_files(options) as files:
-        resolved = resolve(
-            read_source(source, files, options), source, options, wanted_dtype(options)
-        )
-        checkpoint = resolved.checkpoint
-        if checkpoint.is_classifier or checkpoint.sizes.vocab_size > GPT2_VOCAB_SIZE:
-            checkpoint = with_gpt2_tokenizer(
-                checkpoint, files
-            )  # it decides padding and suppression
+        checkpoint = read_source(source, files, options)
+        checkpoint = resolve(checkpoint, source, options).checkpoint
+        if checkpoint.is_classifier:  # its pad_token_id depends on the tokenizer
+            checkpoint = with_gpt2_tokenizer(checkpoint, files)
         checkpoint = finish(checkpoint, options)
 
         from hf_gpt2_port.output.pretrained import build_model, quiet_transformers
 
         dtype = checkpoint.dtype
+        tensors = {name: tensor.to(dtype).owned() for name, tensor in checkpoint.tensors.items()}
         with quiet_transformers():
-            return build_model(
-                checkpoint, {n: t.to(dtype).owned() for n, t in checkpoint.tensors.items()}
-            )
+            return build_model(checkpoint, tensors)

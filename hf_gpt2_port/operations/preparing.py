@@ -1,10 +1,11 @@
 """The steps that all operations share, from an opened source to a finished Checkpoint."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,7 +17,7 @@ from hf_gpt2_port.errors import CheckpointError, PortError
 from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.live.matching import Match, match_module
 from hf_gpt2_port.memory import reusing_memory
-from hf_gpt2_port.options import ExportOptions, ModelOptions, ReadOptions
+from hf_gpt2_port.options import ModelOptions, ReadOptions
 from hf_gpt2_port.sources.addresses import local_path
 from hf_gpt2_port.sources.reading import AnySource, noting_assumptions
 from hf_gpt2_port.transforms.classifiers import with_classifier_options
@@ -73,20 +74,14 @@ def named_inputs(source: AnySource, options: ReadOptions) -> list[Path]:
     return [path for address in (source, options.get("tokenizer")) if (path := local_path(address))]
 
 
-def resolve(
-    checkpoint: Checkpoint,
-    source: AnySource,
-    options: ReadOptions,
-    dtype: torch.dtype | None = None,
-) -> Resolved:
-    """`dtype` is one that the weights must also fit in."""
+def resolve(checkpoint: Checkpoint, source: AnySource, options: ReadOptions) -> Resolved:
     match = None
     if isinstance(source, nn.Module):
         require_finite(checkpoint)
         match = match_module(source, checkpoint, options)
         checkpoint = match.checkpoint
     folded = fold(noting_assumptions(checkpoint))
-    require_finite(folded, dtype)
+    require_finite(folded, wanted_dtype(options))
     if folded.settings.n_head is None:
         # Folding a classifier's bias shifts the hidden state, and spoils it for predicting tokens.
         probe = fold(replace(checkpoint, unfolded={})) if checkpoint.is_classifier else folded
@@ -102,6 +97,6 @@ def finish(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:
     return with_classifier_options(checkpoint, options.get("labels"), options.get("padded_length"))
 
 
-def wanted_dtype(options: ExportOptions) -> torch.dtype | None:
+def wanted_dtype(options: Mapping[str, Any]) -> torch.dtype | None:
     dtype = options.get("dtype")
     return torch_dtype(dtype.removeprefix("torch.")) if isinstance(dtype, str) else dtype

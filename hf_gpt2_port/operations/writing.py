@@ -32,27 +32,24 @@ def write_and_verify(
         if resolved.match and findings.model:
             measured["module_error"] = resolved.match.error
             if not was_cast:
-                error = measured["module_log_prob_error"] = _from_module(
-                    checkpoint, findings.model, resolved.match
-                )
+                error = _from_module(checkpoint, findings.model, resolved.match)
+                measured["module_log_prob_error"] = error
                 if error > outputs.TOLERANCE:
                     findings.problems.append(f"its outputs differ from the module's by {error:.2g}")
-        if findings.problems or findings.model is None:
+        if findings.problems or findings.gaps or findings.model is None:
             raise VerificationError(
                 f"The folder made from {checkpoint.origin} failed verification, so it was not "
                 "kept. Please report this, with these lines:",
-                findings.problems,
+                findings.problems + findings.gaps,
             )
         if was_cast:
             ids = reference.repeated_ids(checkpoint)
             exact = reference.logits(original, ids)
             rounded = findings.logits[..., : exact.shape[-1]]
             measured["cast_error"] = reference.largest_difference(checkpoint, rounded, exact)
-        text = (
-            None
-            if prompt is None
-            else sample(checkpoint, findings.model, findings.tokenizer, prompt)
-        )
+        text = None
+        if prompt is not None:
+            text = sample(checkpoint, findings.model, findings.tokenizer, prompt)
     del findings
     if os.name == "nt":  # Windows cannot rename a folder while a file in it is mapped
         gc.collect()

@@ -49,7 +49,7 @@ def token_ids(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def as_list(ids: int | list[int] | None) -> list[int]:
-    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+    return [] if ids is None else list(ids) if isinstance(ids, list) else [ids]
 
 
 def _length_limit(checkpoint: Checkpoint) -> dict[str, int]:

@@ -173,7 +173,8 @@ def _locked(stage: Stage) -> Iterator[None]:
 
 
 def _names(folder: Path) -> list[str]:
-    return sorted(p.name for p in folder.iterdir() if p.name != WORK) if folder.is_dir() else []
+    ignored = {WORK, "lost+found"} if os.path.ismount(folder) else {WORK}
+    return sorted(set(os.listdir(folder)) - ignored) if folder.is_dir() else []
 
 
 def _marker_last(folder: Path) -> list[str]:

@@ -1,16 +1,18 @@
 """The lines of Python that use a converted model, for the summary and the card."""
 
+import json
+
 from hf_gpt2_port.checkpoint import Checkpoint
 
 
 def usage(checkpoint: Checkpoint, location: str) -> str:
     """`location` is a Python expression for the folder."""
-    lines = (
-        _classifying(checkpoint, location)
-        if checkpoint.is_classifier
-        else _generating(checkpoint, location)
-    )
-    return "\n".join(lines)
+    write = _classifying if checkpoint.is_classifier else _generating
+    return "\n".join(write(checkpoint, location))
+
+
+def literal(text: object) -> str:
+    return json.dumps(str(text), ensure_ascii=False)
 
 
 def _generating(checkpoint: Checkpoint, location: str) -> list[str]:
@@ -25,7 +27,7 @@ def _generating(checkpoint: Checkpoint, location: str) -> list[str]:
     return [
         "from transformers import pipeline",
         f'generate = pipeline("text-generation", {location})',
-        f'print(generate({_prompt(checkpoint)!r})[0]["generated_text"])',
+        f'print(generate({literal(_prompt(checkpoint))})[0]["generated_text"])',
     ]
 
 
@@ -44,7 +46,7 @@ def _classifying(checkpoint: Checkpoint, location: str) -> list[str]:
         "from transformers import pipeline",
         f'classify = pipeline("text-classification", {location})',
     ]
-    texts, padding = f"[{_prompt(checkpoint)!r}]", 'padding="max_length", truncation=True'
+    texts, padding = f"[{literal(_prompt(checkpoint))}]", 'padding="max_length", truncation=True'
     if not checkpoint.reads_padding:
         return [*lines, f"print(classify({texts}, truncation=True))"]
     if checkpoint.padded_length:

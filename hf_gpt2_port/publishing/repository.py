@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, get_token
-from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from hf_gpt2_port.errors import NetworkError, UsageError, some
 from hf_gpt2_port.hub_client import LOG_IN, talking_to_hub
@@ -70,13 +70,16 @@ class Repository:
 
     def _info(self) -> ModelInfo | None:
         """Of the revision or, for a branch still to be made, of the one it will start from."""
-        try:
+        for revision in dict.fromkeys([self.revision, None]):
             try:
-                return self.api.model_info(self.repo_id, revision=self.revision)
-            except RevisionNotFoundError:
-                return self.api.model_info(self.repo_id)
-        except RepositoryNotFoundError:
-            return None
+                return self.api.model_info(self.repo_id, revision=revision)
+            except HfHubHTTPError as error:
+                if (
+                    not isinstance(error, RepositoryNotFoundError)
+                    and error.response.status_code != 404
+                ):
+                    raise
+        return None
 
     def _require_write_access(self, account: Mapping[str, Any]) -> None:
         if self.options.get("create_pr"):  # anyone may open one

@@ -103,7 +103,9 @@ def _with_added_tokens(
         add(content, special=True)
 
     options |= {key: config[key] for key, kind in CARRIED.items() if type(config.get(key)) is kind}
-    if extra:
+    if options.get("model_max_length", 1) < 1:
+        del options["model_max_length"]
+    if extra := list(filter(None, extra)):
         options["additional_special_tokens"] = extra
     # The library numbers added tokens afresh unless the model has them too.
     spec = {**vocabulary.spec, "added_tokens": sorted(added.values(), key=lambda t: t["id"])}
@@ -137,4 +139,4 @@ def _text(token: Any) -> str | None:
     content = token["content"] if isinstance(token, dict) else token
     if content is not None and not isinstance(content, str):
         raise ValueError("a special token is not a string")
-    return content
+    return content or None

@@ -52,7 +52,7 @@ def with_padding(checkpoint: Checkpoint, wanted: int | bool | None) -> Checkpoin
 def ids_to_suppress(checkpoint: Checkpoint) -> list[int]:
     """The rows that have no token, unless they are inert even in bfloat16."""
     rows = checkpoint.sizes.vocab_size
-    tokens = checkpoint.vocabulary.size if checkpoint.vocabulary else checkpoint.trained_rows
+    tokens = checkpoint.token_count
     if checkpoint.is_classifier or tokens == rows:
         return []
     return list(range(tokens, rows - inert_tail(checkpoint, torch.bfloat16)))
@@ -73,6 +73,13 @@ def inert_tail(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
         return 0
     leak = _worst_leak(checkpoint, head[-1].double(), _mean_row(head[:rows]), rows, dtype)
     return count if count * leak <= LARGEST_LEAK else 0
+
+
+def has_mean_padding(checkpoint: Checkpoint) -> bool:
+    """Whether the added rows are the fallback for a norm that allows no inert ones."""
+    head, rows = checkpoint.tensors[checkpoint.head_name].load(), checkpoint.trained_rows
+    mean = _mean_row(head[:rows])
+    return bool((head[rows:] - mean).abs().max() <= mean.abs().max() / 100)
 
 
 def _target(checkpoint: Checkpoint, wanted: int | bool | None) -> int:

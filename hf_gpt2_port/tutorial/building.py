@@ -30,9 +30,8 @@ def build_from_checkpoint(
 ) -> Module:
     validate(options, ExportOptions)
     with source_files(options) as files:
-        dtype = wanted_dtype(options)
-        checkpoint = resolve(read_source(source, files, options), source, options, dtype).checkpoint
-        checkpoint = with_dtype(checkpoint, dtype or checkpoint.dtype)
+        checkpoint = resolve(read_source(source, files, options), source, options).checkpoint
+        checkpoint = with_dtype(checkpoint, wanted_dtype(options) or checkpoint.dtype)
         config = scratch.config(checkpoint)
         with torch.device("meta"), _NoInitialising():
             model = construct(config)

@@ -14,9 +14,9 @@ from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.errors import parsing
 from hf_gpt2_port.output.pretrained import Model
 from hf_gpt2_port.tensors import LazyTensor
-from hf_gpt2_port.transforms.padding import LARGEST_LEAK, inert_tail
+from hf_gpt2_port.transforms.padding import LARGEST_LEAK, has_mean_padding, inert_tail
 from hf_gpt2_port.verification import outputs
-from hf_gpt2_port.verification.settings import compare_settings, compare_special_ids
+from hf_gpt2_port.verification.settings import compare_settings, compare_special_ids, ids_outside
 from hf_gpt2_port.verification.tensors import compare_tensors
 from hf_gpt2_port.verification.tokenizer import compare_tokenizer, load_tokenizer, probe_texts
 
@@ -25,7 +25,9 @@ from hf_gpt2_port.verification.tokenizer import compare_tokenizer, load_tokenize
 class Findings:
     problems: list[str]
     logits: Tensor  # of the reference pass, on the repeated ids
-    measured: dict[str, float] = field(default_factory=dict)
+    measured: dict[str, float]
+    # What the folder lacks, though the model in it is the right one.
+    gaps: list[str] = field(default_factory=list)
     # As stock transformers reloaded them.
     model: Model | None = None
     tokenizer: Any | None = None
@@ -50,14 +52,15 @@ def check_folder(
     findings = Findings(problems, expected, {"tensors_compared": len(checkpoint.tensors)})
     if not findings.problems:  # otherwise it is known to differ, and may not even load
         findings.model = outputs.reload_model(checkpoint, folder, stored)
-        _compare_outputs(
-            findings, checkpoint, stored, ids, outputs.model_logits(findings.model, ids)
-        )
+        found = outputs.model_logits(findings.model, ids)
+        _compare_outputs(findings, checkpoint.with_tensors(stored), ids, found)
     if checkpoint.added_rows and not checkpoint.is_classifier:
         _check_padding(findings, checkpoint, expected, generation)
     findings.tokenizer = load_tokenizer(folder)
     _check_tokenizer(findings, checkpoint, every_token)
-    findings.problems += compare_special_ids(config, generation, findings.tokenizer)
+    configs = {"config.json": config, "generation_config.json": generation}
+    findings.problems += compare_special_ids(configs, findings.tokenizer)
+    findings.gaps += ids_outside(configs, config.vocab_size)
     return findings
 
 
@@ -68,16 +71,11 @@ def _load_generation_config(folder: Path) -> GenerationConfig | None:
 
 
 def _compare_outputs(
-    findings: Findings,
-    checkpoint: Checkpoint,
-    stored: Mapping[str, LazyTensor],
-    ids: Tensor,
-    found: Tensor,
+    findings: Findings, checkpoint: Checkpoint, ids: Tensor, found: Tensor
 ) -> None:
     # An inert row can be so large that float32 computes its logit only roughly. So those rows take
     # part in the softmax, but are themselves judged by having no probability.
-    inert = inert_tail(checkpoint.with_tensors(stored), torch.float32)
-    columns = found.shape[-1] - inert
+    columns = found.shape[-1] - inert_tail(checkpoint, torch.float32)
     error = reference.largest_difference(checkpoint, found, findings.logits, slice(columns))
     findings.measured["log_prob_error"] = error
     if not found.softmax(-1)[..., columns:].sum(-1).max() <= LARGEST_LEAK:
@@ -96,12 +94,13 @@ def _check_padding(
     findings: Findings, checkpoint: Checkpoint, logits: Tensor, generation: GenerationConfig | None
 ) -> None:
     """On the checkpoint's own weights, so that another fault cannot hide this one."""
-    share = findings.measured["padding_probability"] = outputs.padding_probability(
-        checkpoint, logits
-    )
+    share = logits.softmax(-1)[..., checkpoint.trained_rows :].sum(-1).max().item()
+    findings.measured["padding_probability"] = share
     padding = range(checkpoint.trained_rows, checkpoint.sizes.vocab_size)
     suppressed = set(generation.suppress_tokens or ()) if generation else set()
-    if not share <= LARGEST_LEAK and not suppressed.issuperset(padding):
+    if not share <= LARGEST_LEAK and not (
+        suppressed >= set(padding) and has_mean_padding(checkpoint)
+    ):
         rows = checkpoint.tensors[checkpoint.head_name].load()[padding.start :]
         kind = "rows" if rows.any() else "rows of zeros"
         findings.problems.append(
@@ -111,11 +110,8 @@ def _check_padding(
 
 
 def _check_tokenizer(findings: Findings, checkpoint: Checkpoint, every_token: bool) -> None:
-    vocabulary, tokenizer, rows = (
-        checkpoint.vocabulary,
-        findings.tokenizer,
-        checkpoint.sizes.vocab_size,
-    )
+    vocabulary, tokenizer = checkpoint.vocabulary, findings.tokenizer
+    rows = checkpoint.sizes.vocab_size
     if tokenizer is not None and len(tokenizer) > rows:
         findings.problems.append(f"the tokenizer has {len(tokenizer):,} tokens for {rows:,} rows")
     if vocabulary is None:
@@ -124,7 +120,7 @@ def _check_tokenizer(findings: Findings, checkpoint: Checkpoint, every_token: bo
         texts = probe_texts(vocabulary, every_token=every_token)
         findings.problems += compare_tokenizer(vocabulary, tokenizer, texts)
         findings.measured["tokenizer_texts"] = len(texts)
-    elif not checkpoint.implies_gpt2_tokenizer:
-        findings.problems.append(
+    else:
+        findings.gaps.append(
             f"there is no tokenizer, though the checkpoint has {vocabulary.origin}"
         )

@@ -50,7 +50,3 @@ def model_logits(model: Model, ids: Tensor) -> Tensor:
     head = model.score if isinstance(model, GPT2ForSequenceClassification) else model.lm_head
     logits: Tensor = head(model.transformer(ids, use_cache=False).last_hidden_state)
     return logits
-
-
-def padding_probability(checkpoint: Checkpoint, logits: Tensor) -> float:
-    return logits.softmax(-1)[..., checkpoint.trained_rows :].sum(-1).max().item()

@@ -1,5 +1,6 @@
 """The settings that stock transformers reloads, against the Checkpoint's."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -9,6 +10,7 @@ from hf_gpt2_port.activations import canonical
 from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint
 from hf_gpt2_port.output.configs import as_list
 
+Configs = Mapping[str, GPT2Config | GenerationConfig | None]
 MEANINGS = {"n_head": "the head count, n_head,", "activation_function": "the activation"}
 # Each would have transformers compute something else, or fetch and run code.
 NOT_STOCK = ("add_cross_attention", "auto_map", "quantization_config", "transformers_weights")
@@ -26,33 +28,34 @@ def compare_settings(checkpoint: Checkpoint, config: GPT2Config) -> list[str]:
         for key, value in expected.items()
         if found[key] != value
     ]
-    if (
-        config.tie_word_embeddings
-        and checkpoint.head_name != EMBEDDING
-        and not checkpoint.is_classifier
-    ):
-        problems.append(
-            "config.json ties the head to the embedding, but the checkpoint's is untied"
-        )
-    if not config.tie_word_embeddings and checkpoint.head_name == EMBEDDING:
-        problems.append("config.json unties the head, but the checkpoint's is the embedding")
+    is_tied = checkpoint.head_name == EMBEDDING
+    if config.tie_word_embeddings != is_tied and not checkpoint.is_classifier:
+        does, own = ("unties", "tied") if is_tied else ("ties", "untied")
+        problems.append(f"config.json {does} the head, but the checkpoint's is {own}")
     return problems + [f"config.json sets {key}" for key in NOT_STOCK if getattr(config, key, None)]
 
 
-def compare_special_ids(
-    config: GPT2Config, generation: GenerationConfig | None, tokenizer: Any | None
-) -> list[str]:
-    problems = []
-    places = {"config.json": config} | (
-        {"generation_config.json": generation} if generation else {}
-    )
-    for file, values in places.items():
-        for key in ("bos_token_id", "eos_token_id"):
-            ids, own = as_list(getattr(values, key)), getattr(tokenizer, key, None)
-            if any(not 0 <= number < config.vocab_size for number in ids):
-                problems.append(f"{key} is {ids[0]} in {file}, which is outside the vocabulary")
-            elif own is not None and own not in ids:
-                problems.append(
-                    f"{key} is {own} in the tokenizer, but {getattr(values, key)} in {file}"
-                )
-    return problems
+def compare_special_ids(configs: Configs, tokenizer: Any | None) -> list[str]:
+    return [
+        f"{key} is {own} in the tokenizer, but {ids[0] if ids else 'not set'} in {file}"
+        for file, key, ids in _special_ids(configs)
+        if (own := getattr(tokenizer, key, None)) is not None and own not in ids
+    ]
+
+
+def ids_outside(configs: Configs, rows: int) -> list[str]:
+    return [
+        f"{key} is {number} in {file}, which is outside the vocabulary and crashes generate()"
+        for file, key, ids in _special_ids(configs)
+        for number in ids
+        if number not in range(rows)
+    ]
+
+
+def _special_ids(configs: Configs) -> list[tuple[str, str, list[int]]]:
+    return [
+        (file, key, as_list(getattr(config, key)))
+        for file, config in configs.items()
+        if config is not None
+        for key in ("bos_token_id", "eos_token_id")
+    ]

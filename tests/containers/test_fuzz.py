@@ -3,8 +3,12 @@
 `make fuzz` runs many more rounds, under a memory cap.
 """
 
+import argparse
+import json
+import math
 import os
 import random
+import shutil
 import signal
 import struct
 import zipfile
@@ -12,6 +16,7 @@ import zlib
 from contextlib import suppress
 
 import pytest
+import torch
 
 import hf_gpt2_port
 from hf_gpt2_port.containers import tf_index
@@ -128,3 +133,87 @@ def test_a_mutated_file_gives_a_model_or_our_error(
             hf_gpt2_port.load(source, pad_vocab=False, **case.options)
             accepted += 1
     assert accepted < ROUNDS
+
+
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    0,
+    3,
+    2**70,
+    0.5,
+    math.nan,
+    "",
+    "x",
+    "\ud800",
+    "../x",
+    [],
+    [1],
+    [[]],
+    {},
+    {"a": 1},
+]
+
+
+def with_one_odd_value(tree, chance, odd_values):
+    """Well-formed, but not what the trainer would have written."""
+    places, pending = [], [tree]
+    while pending:
+        node = pending.pop()
+        node = vars(node) if isinstance(node, argparse.Namespace) else node
+        keys = (
+            list(node)
+            if isinstance(node, dict)
+            else range(len(node))
+            if isinstance(node, list)
+            else ()
+        )
+        for key in keys if len(keys) < 200 else keys[:3]:
+            places.append((node, key))
+            pending.append(node[key])
+    node, key = chance.choice(places)
+    node[key] = chance.choice(odd_values)
+    return tree
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("transformer-lm-tf", "run/params.json"),
+        ("mingpt", "config.json"),
+        ("keras-hub", "config.json"),
+        ("hf-flax", "config.json"),
+        ("hf-flax", "generation_config.json"),
+        ("hf-flax", "tokenizer.json"),
+        ("hf-flax", "tokenizer_config.json"),
+        ("hf-bin-sharded", "special_tokens_map.json"),
+        ("hf-bin-sharded", "added_tokens.json"),
+        ("nanogpt-2023-01", "ckpt.pt"),
+        ("scratch-lora", "model.pth"),
+        ("megatron-v1-tp2", "checkpoints/iter_0000100/mp_rank_00/model_optim_rng.pt"),
+    ],
+)
+def test_a_value_of_the_wrong_kind_gives_a_folder_or_our_error(name, file, tmp_path, time_limit):
+    case, path = CASES[name], tmp_path / "in" / file
+    source = case.copy(tmp_path / "in")
+    tensors = [torch.ones(shape) for shape in ((), (0,), (16,), (0, 16), (16, 16), (1, 1, 1))]
+    for round in range(ROUNDS // 5):
+        chance = random.Random(zlib.crc32(f"{name}/{file}/{round}".encode()))
+        path.unlink()
+        if file.endswith(".json"):
+            tree = json.loads((case.folder / file).read_bytes())
+            path.write_text(json.dumps(with_one_odd_value(tree, chance, ODD_VALUES)))
+        else:
+            with torch.serialization.safe_globals([argparse.Namespace]):
+                tree = torch.load(case.folder / file)
+            torch.save(with_one_odd_value(tree, chance, ODD_VALUES + tensors), path)
+        time_limit()
+        out = tmp_path / f"out{round}"
+        try:
+            hf_gpt2_port.convert(source, out, **case.options)
+        except hf_gpt2_port.PortError:
+            assert not out.exists()
+        else:
+            assert (out / "config.json").exists()
+            shutil.rmtree(out)

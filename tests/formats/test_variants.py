@@ -5,6 +5,7 @@ import json
 import shutil
 import struct
 
+import h5py
 import pytest
 import torch
 from transformers import GPT2ForSequenceClassification, GPT2Model
@@ -13,7 +14,7 @@ import hf_gpt2_port
 from hf_gpt2_port.formats.megatron_ranks import QKV_ORDERS, _thirds
 from hf_gpt2_port.tensors import LazyTensor
 from tests.support.cases import CASES, edit_json, for_cases, refusal
-from tests.support.models import IDS, gpt2, saved
+from tests.support.models import IDS, book_model, gpt2, saved
 
 RANK = "checkpoints/iter_0000100/mp_rank_00/model_optim_rng.pt"
 
@@ -207,3 +208,26 @@ def test_a_flag_may_not_contradict_the_record(out):
     report = hf_gpt2_port.inspect(CASES["nanogpt-bias"].source, activation="gelu_new")
     assert (report.model["activation_function"], report.assumptions) == ("gelu_new", [])
     assert "GELU" in hf_gpt2_port.inspect(CASES["nanogpt-bias"].source).assumptions[0]
+
+
+def test_keras_stores_bfloat16_as_tagged_bytes(tmp_path):
+    source = CASES["keras-hub"].copy(tmp_path / "in")
+    wanted = hf_gpt2_port.load(source, dtype="bfloat16").transformer.wpe.weight.detach()
+    with h5py.File(source / "model.weights.h5", "a") as file:
+        name = "layers/position_embedding/vars/0"
+        del file[name]
+        file[name] = wanted.view(torch.int16).numpy().view("V2")
+        file[name].attrs["dtype"] = "bfloat16"
+    assert torch.equal(hf_gpt2_port.load(source).transformer.wpe.weight, wanted.float())
+
+
+def test_a_module_with_two_activations_is_refused(tmp_path, out):
+    model = book_model()
+    model.trf_blocks[0].ff.layers[1] = torch.nn.ReLU()
+    assert "several activations" in refusal(saved(model, tmp_path / "whole.pt"), out)
+
+
+def test_an_empty_special_token_is_none(tmp_path, out):
+    source = CASES["hf-flax"].copy(tmp_path / "in")
+    edit_json(source / "special_tokens_map.json", pad_token="", additional_special_tokens=[None])
+    assert hf_gpt2_port.convert(source, out).tokenizer["tokens"] == 401

@@ -30,10 +30,10 @@ for_torch_cases = for_cases(*TORCH_FILES)
 
 def files_read(case, folder):
     """The copies of the files that a conversion reads."""
-    names = [
+    names = {
         file["name"] for file in hf_gpt2_port.inspect(case.source, **case.options).source_files
-    ]
-    return [path for name in names for path in folder.rglob(name)]
+    }
+    return [path for name in sorted(names) for path in folder.rglob(name)]
 
 
 @for_cases()

@@ -128,6 +128,22 @@ def test_zero_padding_is_caught(converted, out):
     assert "the padding (600 rows of zeros) takes up to" in problems(PROJECTED.source, out)
 
 
+def test_suppressing_zero_padding_does_not_make_it_right(converted, out):
+    edit_weights(lambda weights: weights["lm_head.weight"][400:].zero_())(
+        shutil.copytree(converted, out)
+    )
+    edit_json(out / "generation_config.json", suppress_tokens=list(range(400, 1000)))
+    assert "the padding" in problems(PROJECTED.source, out)
+
+
+def test_what_another_tool_left_out_is_noted_and_is_no_mismatch(out):
+    model = hf_gpt2_port.load(PROJECTED.source, pad_vocab=False)
+    model.config.eos_token_id = 50256
+    model.save_pretrained(out)
+    notes = str(hf_gpt2_port.verify(PROJECTED.source, out).limits)
+    assert "there is no tokenizer" in notes and "outside the vocabulary" in notes
+
+
 def test_outputs_that_differ_are_caught_though_the_tensors_agree(out, monkeypatch):
     monkeypatch.setitem(reference.ACTIVATIONS, "gelu_new", torch.relu)
     assert "differ from the reference pass" in refusal(PROJECTED.source, out)
