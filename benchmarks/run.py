@@ -108,16 +108,24 @@ def at_every_size(
     costs: dict[str, dict[str, Cost]] = {}
     _row("Source", "Start-up", *wanted, "Seconds per GB: " + ", ".join(wanted), is_header=True)
     for kind in kinds:
-        row = {}
+        rows: dict[str, dict[str, Cost]] = {}
         for size in ("tiny", *wanted):
             with bench.source(kind, size) as folder:
-                row[size] = bench.measure(ours=bench.converting(folder, *SOURCES[kind]))["ours"]
-        start_up = row.pop("tiny").seconds
-        rates = [
-            f"{(cost.seconds - start_up) / _gigabytes(size):.2f}" for size, cost in row.items()
-        ]
-        _row(" ".join([kind, *SOURCES[kind]]), f"{start_up:.1f} s", *row.values(), ", ".join(rates))
-        costs[kind] = row
+                commands = {kind: bench.converting(folder, *SOURCES[kind])}
+                if kind == "transformer-lm":  # shows how the machine itself scales
+                    commands["cp of the same file"] = ["cp", folder / "model.pt", bench.output]
+                for name, cost in bench.measure(**commands).items():
+                    rows.setdefault(name, {})[size] = cost
+        for name, row in rows.items():
+            start_up = row.pop("tiny").seconds
+            rates = [f"{(cost.seconds - start_up) / _gigabytes(s):.1f}" for s, cost in row.items()]
+            _row(
+                " ".join([name, *SOURCES.get(name, [])]),
+                f"{start_up:.1f} s",
+                *row.values(),
+                ", ".join(rates),
+            )
+        costs[kind] = rows[kind]
     return costs
 
 
