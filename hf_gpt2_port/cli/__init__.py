@@ -1,9 +1,7 @@
 """The gpt2-port command. Results go to standard output; progress and errors to standard error."""
 
-import gc
 import json
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,16 +9,15 @@ from typing import Any, NoReturn, TextIO
 
 import hf_gpt2_port
 from hf_gpt2_port.cli.parser import build_parser
+from hf_gpt2_port.cli.process import take_over_process
 from hf_gpt2_port.errors import PortError, VerificationError
 
 INTERRUPTED = 130
 
 
 def run(command: str | None = None) -> NoReturn:
-    """The entry point. Collecting garbage and tearing torch down would take two seconds."""
-    gc.disable()
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # or TensorFlow announces it, in an export
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it tidies up too
+    """The entry point. It skips the interpreter's teardown, which is slow with torch loaded."""
+    take_over_process()
     status = main([command, *sys.argv[1:]] if command else sys.argv[1:])
     os._exit(status)
 

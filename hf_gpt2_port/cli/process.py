@@ -1,0 +1,18 @@
+"""Settings that suit a process of our own, and that a library must not make for its caller."""
+
+import ctypes
+import gc
+import os
+import platform
+import signal
+
+M_MMAP_THRESHOLD = -3
+
+
+def take_over_process() -> None:
+    gc.disable()  # importing torch and transformers would set it off for a second, to no end
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it tidies up too
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # or TensorFlow announces it, in an export
+    if platform.libc_ver()[0] == "glibc":
+        # Left to itself, glibc moves activations to the heap, where gaps can add hundreds of MB.
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**18)
