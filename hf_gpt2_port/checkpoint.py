@@ -143,6 +143,9 @@ class Checkpoint:
     def dtype(self) -> torch.dtype:
         return widest(list(self.tensors.values()))
 
+    def is_cast_of(self, original: "Checkpoint") -> bool:
+        return any(t.dtype != self.tensors[name].dtype for name, t in original.tensors.items())
+
     def with_tensors(self, changed: Mapping[str, LazyTensor]) -> Self:
         return replace(self, tensors={**self.tensors, **changed})
 

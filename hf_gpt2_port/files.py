@@ -47,13 +47,11 @@ class SourceFiles:
         return map_file(self.use(path))
 
     def bytes(self, path: Path) -> bytes:
-        limits.enforce(path, "bytes", self.use(path).stat().st_size, limits.SIDE_FILE_BYTES)
-        return path.read_bytes()
+        return self._side_file(path).read_bytes()
 
     def text(self, path: Path) -> str:
-        limits.enforce(path, "bytes", self.use(path).stat().st_size, limits.SIDE_FILE_BYTES)
         try:
-            return path.read_text(encoding="utf-8-sig")
+            return self._side_file(path).read_text(encoding="utf-8-sig")
         except UnicodeDecodeError as error:
             raise CheckpointError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
 
@@ -99,6 +97,10 @@ class SourceFiles:
     def close(self) -> None:
         self._closed.set()
         self._hashing.shutdown(cancel_futures=True)
+
+    def _side_file(self, path: Path) -> Path:
+        limits.enforce(path, "bytes", self.use(path).stat().st_size, limits.SIDE_FILE_BYTES)
+        return path
 
     def _sha256(self, path: Path) -> str:
         # Large chunks, because after each one this thread has to wait for the GIL.

@@ -105,7 +105,7 @@ def _costs(
 ) -> tuple[Checkpoint, dict[str, float]]:
     """What the trainer will compute differently, and by how much."""
     changed = {}
-    if any(tensor.dtype != checkpoint.dtype for tensor in exact.tensors.values()):
+    if checkpoint.is_cast_of(exact):
         changed["cast_error"] = checkpoint
     own = canonical(checkpoint.settings.activation_function)
     if own != target.activation:

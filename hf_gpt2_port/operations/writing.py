@@ -28,7 +28,7 @@ def write_and_verify(
             checkpoint, stage.folder, stored_tensors(stage.folder, stage.scratch)
         )
         measured, original = findings.measured, resolved.checkpoint
-        was_cast = any(t.dtype != checkpoint.tensors[n].dtype for n, t in original.tensors.items())
+        was_cast = checkpoint.is_cast_of(original)
         if resolved.match and findings.model:
             measured["module_error"] = resolved.match.error
             if not was_cast:

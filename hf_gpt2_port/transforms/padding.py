@@ -32,12 +32,11 @@ def with_padding(checkpoint: Checkpoint, wanted: int | bool | None) -> Checkpoin
     added = total - rows
     names = [name for name in (EMBEDDING, LM_HEAD) if name in checkpoint.tensors]
     padding = {name: _mean_row(checkpoint.tensors[name].load()) for name in names}
-    head = checkpoint.head_name
-    inert = None if checkpoint.is_classifier else _inert_row(checkpoint, padding[head], added)
-    for caveat in (
-        [] if checkpoint.is_classifier else _caveats(checkpoint, inert, padding[head], added)
-    ):
-        checkpoint = checkpoint.noting("limits", f"{caveat}, or convert with --no-pad-vocab")
+    head, inert = checkpoint.head_name, None
+    if not checkpoint.is_classifier:
+        inert = _inert_row(checkpoint, padding[head], added)
+        for caveat in _caveats(checkpoint, inert, padding[head], added):
+            checkpoint = checkpoint.noting("limits", f"{caveat}, or convert with --no-pad-vocab")
     if inert is not None:
         padding[head] = inert
     padded = {}

@@ -1,15 +1,13 @@
 """What another tool's folder may do differently, and still be the same model."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from transformers import GPT2Config
 
 from hf_gpt2_port.checkpoint import DROPOUTS, EMBEDDING, LM_HEAD, Checkpoint
-from hf_gpt2_port.tensors import FLOAT_DTYPES, LazyTensor, join
+from hf_gpt2_port.layouts.layout import Tensors
+from hf_gpt2_port.tensors import FLOAT_DTYPES, join
 from hf_gpt2_port.transforms.values import with_dtype
-
-Tensors = Mapping[str, LazyTensor]
 
 
 def with_the_folders_choices(

@@ -12,12 +12,12 @@ from hf_gpt2_port.containers.opening import open_weights
 from hf_gpt2_port.errors import CheckpointError, some
 from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.layouts.gpt2_names import MASKS
+from hf_gpt2_port.layouts.layout import Tensors
 from hf_gpt2_port.tensors import LazyTensor, dtype_name, same_bits
 
 BLOCK = re.compile(r"h\.(\d+)\.(.+)")
 # In the order in which transformers looks for them.
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
-Tensors = Mapping[str, LazyTensor]
 
 
 def stored_tensors(folder: Path, scratch: Path) -> dict[str, LazyTensor]:
