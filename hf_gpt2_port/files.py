@@ -3,29 +3,32 @@
 import hashlib
 import json
 import mmap
-import os
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from pathlib import Path
-from threading import Event
 from typing import Any
 
-from hf_gpt2_port import limits
-from hf_gpt2_port.errors import CheckpointError, UsageError, damaged
+from hf_gpt2_port import limits, progress
+from hf_gpt2_port.background import Background
+from hf_gpt2_port.errors import CheckpointError, damaged
 from hf_gpt2_port.sniffing import refuse_placeholder
 
+# Large, because after each chunk the hashing thread has to wait for the GIL.
 HASH_CHUNK = 256 * 2**20
 
 
 class SourceFiles:
-    """Remembers each file as it was when first read. `scratch` is for what must be unpacked."""
+    """Remembers each file as it was when first read. `scratch` is for what must be unpacked.
 
-    def __init__(self, scratch: Path, *, digests: bool = False) -> None:
-        self.scratch, self.wants_digests = scratch, digests
+    With a `background`, checksums are compared there, and the files are also hashed.
+    """
+
+    def __init__(self, scratch: Path, background: Background | None = None) -> None:
+        self.scratch, self._background = scratch, background
         self.unpacked: dict[Path, Path] = {}  # from a folder to the archive that it came from
         self._stamps: dict[Path, tuple[int, int, int]] = {}
-        self._hashing = ThreadPoolExecutor(1)
+        self._checks: list[Future[None]] = []
         self._digests: dict[Path, Future[str]] = {}
-        self._closed = Event()
 
     @property
     def paths(self) -> list[Path]:
@@ -66,17 +69,24 @@ class SourceFiles:
             raise damaged(path, "it does not hold a JSON object")
         return value
 
+    def check(self, verify_checksums: Callable[[], None]) -> None:
+        """It may raise only later, in `require_intact`."""
+        if self._background:
+            self._checks.append(self._background.start(verify_checksums))
+        else:
+            verify_checksums()
+
     def start_hashing(self) -> None:
-        """In the background, since hashing releases the GIL."""
-        for path in self._stamps.keys() - self._digests.keys() if self.wants_digests else ():
-            self._digests[path] = self._hashing.submit(self._sha256, path)
+        for path in self._stamps:
+            if self._background and path not in self._digests:
+                self._digests[path] = self._background.start(_sha256, path)
 
     def describe(self) -> list[dict[str, Any]]:
         """Without folders, which could give away a user's name."""
         self.start_hashing()
         return [
             {"name": path.name, "bytes": size}
-            | ({"sha256": self._digests[path].result()} if self.wants_digests else {})
+            | ({"sha256": self._digests[path].result()} if self._background else {})
             for path, (size, _, _) in self._stamps.items()
         ]
 
@@ -86,30 +96,21 @@ class SourceFiles:
             message = message.replace(str(folder), str(archive))
         return message
 
-    def require_unchanged(self) -> None:
+    def require_intact(self) -> None:
+        """That they have not changed since they were first read, and pass their checksums."""
+        wait(self._checks)
         for path, stamp in self._stamps.items():
             if not path.exists() or _stamp(path) != stamp:
                 raise CheckpointError(
                     f"{path} changed while it was being read. "
                     "If a trainer is still saving there, work on a copy."
                 )
-
-    def close(self) -> None:
-        self._closed.set()
-        self._hashing.shutdown(cancel_futures=True)
+        for check in self._checks:
+            check.result()
 
     def _side_file(self, path: Path) -> Path:
         limits.enforce(path, "bytes", self.use(path).stat().st_size, limits.SIDE_FILE_BYTES)
         return path
-
-    def _sha256(self, path: Path) -> str:
-        # Large chunks, because after each one this thread has to wait for the GIL.
-        digest, data = hashlib.sha256(), memoryview(map_file(path))
-        for start in range(0, len(data), HASH_CHUNK):
-            if self._closed.is_set():
-                break
-            digest.update(data[start : start + HASH_CHUNK])
-        return digest.hexdigest()
 
 
 def map_file(path: Path) -> mmap.mmap:
@@ -117,20 +118,11 @@ def map_file(path: Path) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def beside(path: Path, name: str) -> Path | None:
-    """The file `name` in the folder of `path` or, if that is a link, of what it leads to."""
-    places = (path.parent / name, path.resolve().parent / name)
-    return next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113
-
-
-def user_path(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path's own raises on an unknown ~name)
-
-
-def output_path(path: str | os.PathLike[str]) -> Path:
-    if not os.fspath(path):  # an unset shell variable must not mean the current folder
-        raise UsageError("The output path is empty. Give a folder, or . for the current one.")
-    return user_path(path)
+def _sha256(path: Path) -> str:
+    digest, data = hashlib.sha256(), memoryview(map_file(path))
+    for start in progress.track(range(0, len(data), HASH_CHUNK), "Hashing", "chunk"):
+        digest.update(data[start : start + HASH_CHUNK])
+    return digest.hexdigest()
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:

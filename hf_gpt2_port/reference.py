@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,10 +11,32 @@ from torch.nn import functional
 from hf_gpt2_port import progress
 from hf_gpt2_port.activations import ACTIVATIONS, canonical
 from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint
-from hf_gpt2_port.tensors import cast
+from hf_gpt2_port.memory import reusing_memory
+from hf_gpt2_port.tensors import LazyTensor, cast, with_rows
 
 COPY_LENGTH = 24
-HEAD_ROWS_AT_ONCE = 8192
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a checkpoint computes for the repeated ids."""
+
+    ids: Tensor
+    logits: Tensor
+    # How far a cast has moved them, if there was one.
+    cast_error: float | None = None
+
+
+def expect(checkpoint: Checkpoint, original: Checkpoint | None = None) -> Expected:
+    """`original` is the same model before any cast and padding."""
+    ids = repeated_ids(checkpoint)
+    with reusing_memory():
+        result = logits(checkpoint, ids)
+        if original is None or not checkpoint.is_cast_of(original):
+            return Expected(ids, result)
+        exact = logits(original, ids)
+    rounded = result[..., : exact.shape[-1]]
+    return Expected(ids, result, largest_difference(checkpoint, rounded, exact))
 
 
 def hidden_states(
@@ -50,7 +73,9 @@ def hidden_states(
 
     length = ids.shape[1]
     future = torch.ones(length, length, dtype=torch.bool).triu(1)
-    x = tensors[EMBEDDING].load()[ids].to(dtype) + tensors["wpe.weight"].load()[:length].to(dtype)
+    x = _look_up(tensors[EMBEDDING], ids).to(dtype) + tensors["wpe.weight"].load()[:length].to(
+        dtype
+    )
     for block in progress.track(range(checkpoint.sizes.n_layer), "Running the model", "block"):
         h = f"h.{block}"
         qkv = linear(norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn")
@@ -60,14 +85,13 @@ def hidden_states(
     return norm(x, "ln_f")
 
 
-def project(hidden: Tensor, head: Tensor) -> Tensor:
-    parts = [hidden @ cast(rows, hidden.dtype).T for rows in head.split(HEAD_ROWS_AT_ONCE)]
-    return torch.cat(parts, -1)
+def project(hidden: Tensor, head: LazyTensor) -> Tensor:
+    return torch.cat([hidden @ cast(slab, hidden.dtype).T for slab in head.slabs()], -1)
 
 
 def logits(checkpoint: Checkpoint, ids: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     hidden = hidden_states(checkpoint, ids, dtype)
-    return project(hidden, checkpoint.tensors[checkpoint.head_name].load())
+    return project(hidden, checkpoint.tensors[checkpoint.head_name])
 
 
 def random_ids(checkpoint: Checkpoint, length: int, seed: int = 0) -> Tensor:
@@ -100,3 +124,11 @@ def largest_difference(
     if not checkpoint.is_classifier:
         left, right = left.log_softmax(-1), right.log_softmax(-1)
     return (left - right)[..., columns].abs().nan_to_num(torch.inf).max().item()
+
+
+def _look_up(embedding: LazyTensor, ids: Tensor) -> Tensor:
+    found = torch.zeros(*ids.shape, embedding.shape[1], dtype=embedding.dtype)
+    for rows, slab in with_rows(embedding.slabs()):
+        inside = (ids >= rows.start) & (ids < rows.stop)
+        found[inside] = slab[ids[inside] - rows.start]
+    return found

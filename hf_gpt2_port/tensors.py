@@ -1,7 +1,7 @@
 """Lazy tensors: a shape and a dtype now, the values only while someone needs them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from hf_gpt2_port.memory import allocate, copy_into, dense
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+SLAB_ROWS = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,8 @@ class LazyTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype
     load: Callable[[], Tensor]
+    # Set where some rows can be had without computing the others.
+    load_slabs: Callable[[], Iterable[Tensor]] | None = None
 
     @staticmethod
     def of(tensor: Tensor) -> "LazyTensor":
@@ -29,9 +32,25 @@ class LazyTensor:
     def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> "LazyTensor":
         return LazyTensor(shape, dtype, lambda: torch.zeros(shape, dtype=dtype))
 
+    @staticmethod
+    def of_slabs(
+        shape: tuple[int, ...], dtype: torch.dtype, load_slabs: Callable[[], Iterable[Tensor]]
+    ) -> "LazyTensor":
+        def load() -> Tensor:
+            whole = allocate(shape, dtype)
+            for rows, slab in with_rows(load_slabs()):
+                copy_into(whole[rows], slab)
+            return whole
+
+        return LazyTensor(shape, dtype, load, load_slabs)
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def slabs(self) -> Iterable[Tensor]:
+        """The values in order, some rows at a time, so that an embedding need not be held whole."""
+        return self.load_slabs() if self.load_slabs else self.load().split(SLAB_ROWS)
 
     def transposed(self) -> "LazyTensor":
         if len(self.shape) != 2:
@@ -50,7 +69,12 @@ class LazyTensor:
     def to(self, dtype: torch.dtype) -> "LazyTensor":
         if dtype == self.dtype:
             return self
-        return LazyTensor(self.shape, dtype, lambda: cast(self.load(), dtype))
+        return LazyTensor(
+            self.shape,
+            dtype,
+            lambda: cast(self.load(), dtype),
+            lambda: (cast(slab, dtype) for slab in self.slabs()),
+        )
 
     def owned(self) -> Tensor:
         """A contiguous copy in ordinary memory, which outlives the source."""
@@ -79,7 +103,18 @@ def join(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
             copy_into(place, part.load())
         return whole
 
-    return LazyTensor(shape, dtype, load)
+    def load_slabs() -> Iterator[Tensor]:
+        return (slab for part in parts for slab in part.to(dtype).slabs())
+
+    return LazyTensor(shape, dtype, load, load_slabs if axis == 0 else None)
+
+
+def with_rows(slabs: Iterable[Tensor]) -> Iterator[tuple[slice, Tensor]]:
+    """Each slab, after the rows of the whole that it holds."""
+    start = 0
+    for slab in slabs:
+        yield slice(start, start + len(slab)), slab
+        start += len(slab)
 
 
 def widest(tensors: Sequence[LazyTensor]) -> torch.dtype:
@@ -93,6 +128,13 @@ def same_bits(left: Tensor, right: Tensor) -> bool:
     if _is_transposed(left) and _is_transposed(right):
         left, right = left.T, right.T
     return torch.equal(_bits(left), _bits(right))
+
+
+def holds(found: Tensor, expected: LazyTensor) -> bool:
+    """Bit for bit."""
+    return found.shape == expected.shape and all(
+        same_bits(found[rows], slab) for rows, slab in with_rows(expected.slabs())
+    )
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from hf_gpt2_port.containers.safetensors_file import read_safetensors
 from hf_gpt2_port.containers.state_dicts import StateDict, find_state_dict, flatten
 from hf_gpt2_port.containers.tf_bundle import read_bundle
 from hf_gpt2_port.errors import CheckpointError, damaged, unsupported
-from hf_gpt2_port.files import SourceFiles, beside
+from hf_gpt2_port.files import SourceFiles
+from hf_gpt2_port.paths import beside
 from hf_gpt2_port.sniffing import Kind, sniff, unrecognised
 
 

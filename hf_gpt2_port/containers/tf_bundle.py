@@ -12,8 +12,9 @@ from hf_gpt2_port import limits, progress
 from hf_gpt2_port.containers.contents import Contents, torch_dtype, view
 from hf_gpt2_port.containers.tf_index import WHOLE_AXIS, Entry, read_index, slice_key
 from hf_gpt2_port.errors import damaged, parsing
-from hf_gpt2_port.files import SourceFiles, beside
+from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.memory import allocate
+from hf_gpt2_port.paths import beside
 from hf_gpt2_port.tensors import LazyTensor
 
 Box = tuple[slice, ...]

@@ -12,9 +12,10 @@ from hf_gpt2_port.containers.opening import open_weights
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.state_dicts import StateDict
 from hf_gpt2_port.errors import UsageError
-from hf_gpt2_port.files import SourceFiles, beside
+from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.layouts.layout import Layout, best_fit
 from hf_gpt2_port.options import ReadOptions, parse_renames
+from hf_gpt2_port.paths import beside
 from hf_gpt2_port.sniffing import refuse_placeholder
 from hf_gpt2_port.tensors import LazyTensor
 from hf_gpt2_port.tokenization.vocabulary import Vocabulary

@@ -6,9 +6,9 @@ from typing import Unpack
 
 from torch import nn
 
-from hf_gpt2_port import record
+from hf_gpt2_port import record, reference
+from hf_gpt2_port.background import Background
 from hf_gpt2_port.errors import UsageError
-from hf_gpt2_port.files import output_path, user_path
 from hf_gpt2_port.operations.preparing import (
     finish,
     named_inputs,
@@ -19,6 +19,7 @@ from hf_gpt2_port.options import ModelOptions, PathLike, UploadOptions, parse_si
 from hf_gpt2_port.output.card import CardOptions, starting_card, write_card
 from hf_gpt2_port.output.staging import staged
 from hf_gpt2_port.output.usage import literal, usage
+from hf_gpt2_port.paths import output_path, user_path
 from hf_gpt2_port.report import Report
 from hf_gpt2_port.sources.reading import read_source, with_gpt2_tokenizer
 
@@ -60,7 +61,7 @@ def convert(
         raise UsageError("--public, --replace, --revision and --create-pr need --push-to-hub.")
     inputs = named_inputs(source, options) + ([user_path(card)] if card else [])
     with staged(destination, inputs, overwrite=overwrite) as stage:
-        with source_files(options, stage.scratch) as files:
+        with Background() as background, source_files(options, stage.scratch, background) as files:
             model_card = starting_card(
                 CardOptions(card, license, language, base_model), stage.scratch
             )
@@ -68,11 +69,16 @@ def convert(
             stage.require_free(files.paths)
             resolved = resolve(checkpoint, source, options)
             checkpoint = finish(with_gpt2_tokenizer(resolved.checkpoint, files), options)
+            expected = background.start(reference.expect, checkpoint, resolved.checkpoint)
+            files.start_hashing()
 
             # Only now, so that a refusal does not wait for transformers to load.
             from hf_gpt2_port.operations.writing import write_and_verify
 
-            measured, sample = write_and_verify(checkpoint, resolved, stage, shard_size, prompt)
+            files.require_intact()
+            measured, sample = write_and_verify(
+                checkpoint, expected, resolved.match, stage, shard_size, prompt
+            )
             report = Report.of(checkpoint, files, verification=measured)
             write_card(model_card, checkpoint, report, stage.folder)
             written = record.write_record(stage.folder, report.to_record())

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from hf_gpt2_port.errors import OutputError
-from hf_gpt2_port.files import output_path
 from hf_gpt2_port.options import PathLike
+from hf_gpt2_port.paths import output_path
 from hf_gpt2_port.progress import showing
 from hf_gpt2_port.sources.openai_release import download_release
 

@@ -1,6 +1,5 @@
 """`export`: any checkpoint to a trainer's format."""
 
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
@@ -9,12 +8,14 @@ from torch import nn
 
 from hf_gpt2_port import record, reference
 from hf_gpt2_port.activations import GELU_FORMS, canonical
+from hf_gpt2_port.background import Background
 from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.errors import UsageError, VerificationError
-from hf_gpt2_port.files import SourceFiles, output_path
+from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.operations.preparing import named_inputs, resolve, source_files, wanted_dtype
 from hf_gpt2_port.options import ExportOptions, PathLike, validate
 from hf_gpt2_port.output.staging import staged
+from hf_gpt2_port.paths import output_path
 from hf_gpt2_port.report import Report
 from hf_gpt2_port.sources.reading import read_source, with_gpt2_tokenizer
 from hf_gpt2_port.targets import llmc, nanogpt, openai_tf, scratch
@@ -48,15 +49,17 @@ def export(
     with staged(
         destination, named_inputs(source, options), overwrite=overwrite, is_file=is_file
     ) as stage:
-        with source_files(options, stage.scratch) as files:
+        with Background() as background, source_files(options, stage.scratch, background) as files:
             checkpoint = read_source(source, files, options)
             stage.require_free(files.paths)
+            files.start_hashing()
             resolved = resolve(checkpoint, source, options)
             exact = resolved.checkpoint
             checkpoint = with_dtype(exact, wanted_dtype(options))
             target.require_holds(checkpoint)
             checkpoint = with_gpt2_tokenizer(checkpoint, files)
 
+            files.require_intact()
             path = stage.folder / (stage.destination.name if is_file else target.file_name)
             target.write(checkpoint, path)
             _read_back(checkpoint, target, path, stage.scratch)
@@ -73,9 +76,8 @@ def export(
 
 
 def _read_back(checkpoint: Checkpoint, target: Target, path: Path, scratch_folder: Path) -> None:
-    with closing(SourceFiles(scratch_folder)) as files:
-        again = fold(read_source(path, files, {"format": target.name}))
-        problems = compare_tensors(checkpoint, again.tensors)
+    again = fold(read_source(path, SourceFiles(scratch_folder), {"format": target.name}))
+    problems = compare_tensors(checkpoint, again.tensors)
     if again.settings.n_head != checkpoint.n_head:
         problems.append(f"the head count is {again.settings.n_head}, not {checkpoint.n_head}")
     if problems:

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from hf_gpt2_port import progress
+from hf_gpt2_port.background import Background
 from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.containers.contents import torch_dtype
 from hf_gpt2_port.errors import CheckpointError, PortError
@@ -36,10 +37,12 @@ class Resolved:
 
 
 @contextmanager
-def source_files(options: ReadOptions, scratch: Path | None = None) -> Iterator[SourceFiles]:
-    """Fails if the files change before the block ends.
+def source_files(
+    options: ReadOptions, scratch: Path | None = None, background: Background | None = None
+) -> Iterator[SourceFiles]:
+    """Fails if the files are not intact when the block ends.
 
-    `scratch` is the stage's, where there is an output. Only an output records digests.
+    `scratch` is the stage's, where there is an output.
     """
     with ExitStack() as stack:
         stack.enter_context(progress.showing(bool(options.get("progress"))))
@@ -50,11 +53,15 @@ def source_files(options: ReadOptions, scratch: Path | None = None) -> Iterator[
         folder = scratch or Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="gpt2-port-"))
         )
-        files = stack.enter_context(closing(SourceFiles(folder, digests=bool(scratch))))
+        files = SourceFiles(folder, background)
         try:
-            yield files
+            try:
+                yield files
+            except PortError:
+                files.require_intact()  # if they are not, that is the real cause
+                raise
+            files.require_intact()
         except PortError as error:
-            files.require_unchanged()  # if they did, that is the real cause
             error.args = (files.as_given(str(error)),)
             raise
         except OSError as error:
@@ -67,7 +74,6 @@ def source_files(options: ReadOptions, scratch: Path | None = None) -> Iterator[
                 f"Could not use {error.filename or 'the source'}: {error.strerror or error}. "
                 "Check its permissions and the disk."
             ) from error
-        files.require_unchanged()
 
 
 def named_inputs(source: AnySource, options: ReadOptions) -> list[Path]:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from hf_gpt2_port.errors import CheckpointError, PortError, some
-from hf_gpt2_port.files import user_path
 from hf_gpt2_port.options import PathLike, UploadOptions, validate
+from hf_gpt2_port.paths import user_path
 from hf_gpt2_port.progress import showing
 from hf_gpt2_port.publishing.contents import model_files
 from hf_gpt2_port.publishing.repository import Repository

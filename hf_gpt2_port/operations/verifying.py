@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from torch import nn
 
-from hf_gpt2_port import record
+from hf_gpt2_port import record, reference
 from hf_gpt2_port.checkpoint import GPT2_REPOSITORY, Checkpoint
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.errors import VerificationError
@@ -41,7 +41,8 @@ def verify(
 
         with quiet_transformers():
             checkpoint = with_the_folders_choices(checkpoint, stored, load_config(path))
-            findings = check_folder(checkpoint, path, stored, every_token=True)
+            expected = reference.expect(checkpoint)
+            findings = check_folder(checkpoint, path, stored, expected, every_token=True)
         # Where we wrote a tokenizer, a gap means that something has changed since.
         if findings.problems or (findings.gaps and written.get("tokenizer")):
             headline = f"{folder} does not match {checkpoint.origin}:"

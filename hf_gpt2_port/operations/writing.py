@@ -2,6 +2,7 @@
 
 import gc
 import os
+from concurrent.futures import Future
 
 import torch
 
@@ -9,7 +10,6 @@ from hf_gpt2_port import reference
 from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.errors import VerificationError
 from hf_gpt2_port.live.matching import Match
-from hf_gpt2_port.operations.preparing import Resolved
 from hf_gpt2_port.output.pretrained import Model, quiet_transformers, save_folder
 from hf_gpt2_port.output.sampling import sample
 from hf_gpt2_port.output.staging import Stage
@@ -19,20 +19,25 @@ from hf_gpt2_port.verification.tensors import stored_tensors
 
 
 def write_and_verify(
-    checkpoint: Checkpoint, resolved: Resolved, stage: Stage, shard_size: int, prompt: str | None
+    checkpoint: Checkpoint,
+    pending: Future[reference.Expected],
+    match: Match | None,
+    stage: Stage,
+    shard_size: int,
+    prompt: str | None,
 ) -> tuple[dict[str, float], str | None]:
     """What was measured, and the model's answer to `prompt`."""
     with quiet_transformers():
         save_folder(checkpoint, stage.folder, shard_size)
-        findings = check_folder(
-            checkpoint, stage.folder, stored_tensors(stage.folder, stage.scratch)
-        )
-        measured, original = findings.measured, resolved.checkpoint
-        was_cast = checkpoint.is_cast_of(original)
-        if resolved.match and findings.model:
-            measured["module_error"] = resolved.match.error
-            if not was_cast:
-                error = _from_module(checkpoint, findings.model, resolved.match)
+        expected, stored = pending.result(), stored_tensors(stage.folder, stage.scratch)
+        findings = check_folder(checkpoint, stage.folder, stored, expected)
+        measured = findings.measured
+        if expected.cast_error is not None:
+            measured["cast_error"] = expected.cast_error
+        if match and findings.model:
+            measured["module_error"] = match.error
+            if expected.cast_error is None:
+                error = _from_module(checkpoint, findings.model, match)
                 measured["module_log_prob_error"] = error
                 if error > outputs.TOLERANCE:
                     findings.problems.append(f"its outputs differ from the module's by {error:.2g}")
@@ -42,15 +47,10 @@ def write_and_verify(
                 "kept. Please report this, with these lines:",
                 findings.problems + findings.gaps,
             )
-        if was_cast:
-            ids = reference.repeated_ids(checkpoint)
-            exact = reference.logits(original, ids)
-            rounded = findings.logits[..., : exact.shape[-1]]
-            measured["cast_error"] = reference.largest_difference(checkpoint, rounded, exact)
         text = None
         if prompt is not None:
             text = sample(checkpoint, findings.model, findings.tokenizer, prompt)
-    del findings
+    del findings, stored
     if os.name == "nt":  # Windows cannot rename a folder while a file in it is mapped
         gc.collect()
     return measured, text

@@ -11,9 +11,10 @@ from huggingface_hub import ModelCard
 from hf_gpt2_port.activations import GELU_FORMS, canonical
 from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.errors import UsageError
-from hf_gpt2_port.files import SourceFiles, user_path
+from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.options import PathLike
 from hf_gpt2_port.output.usage import usage
+from hf_gpt2_port.paths import user_path
 from hf_gpt2_port.report import Report, checks_in_words, model_in_words, tokenizer_in_words
 
 NAME = "README.md"

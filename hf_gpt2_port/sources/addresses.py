@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from hf_gpt2_port.errors import UsageError
-from hf_gpt2_port.files import user_path
 from hf_gpt2_port.options import PathLike
+from hf_gpt2_port.paths import user_path
 
 
 def local_path(address: object) -> Path | None:

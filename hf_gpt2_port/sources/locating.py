@@ -11,10 +11,11 @@ from hf_gpt2_port import limits, record
 from hf_gpt2_port.containers import archives
 from hf_gpt2_port.containers.opening import is_archive, open_weights
 from hf_gpt2_port.errors import CheckpointError, some
-from hf_gpt2_port.files import SourceFiles, beside
+from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.formats import detection
 from hf_gpt2_port.formats.base import RunFiles, Source
 from hf_gpt2_port.options import ReadOptions
+from hf_gpt2_port.paths import beside
 from hf_gpt2_port.sniffing import Kind, refuse_placeholder, sniff
 
 POINTERS = ("checkpoint", "latest_checkpointed_iteration.txt")

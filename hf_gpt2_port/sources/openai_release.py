@@ -7,8 +7,9 @@ from pathlib import Path
 from hf_gpt2_port import progress
 from hf_gpt2_port.containers.tf_index import current_prefix, read_index
 from hf_gpt2_port.errors import CheckpointError, NetworkError, UsageError, damaged
-from hf_gpt2_port.files import SourceFiles, map_file, user_path
+from hf_gpt2_port.files import SourceFiles, map_file
 from hf_gpt2_port.locking import locked
+from hf_gpt2_port.paths import user_path
 from hf_gpt2_port.sniffing import refuse_placeholder
 from hf_gpt2_port.sources.transfer import fetch
 from hf_gpt2_port.tokenization.byte_level import read_byte_level

@@ -39,10 +39,9 @@ def read_source(address: AnySource, files: SourceFiles, options: ReadOptions) ->
     format = detect(source)
     checkpoint = replace(format.read(source), format=format.name)
     checkpoint = _with_options(apply_module_attributes(checkpoint, source.state.modules), options)
-    files.start_hashing()
     for part in (source, *source.companions):
         for verify_checksums in part.state.checks:
-            verify_checksums()
+            files.check(verify_checksums)
     return _with_tokenizer(_noting_the_rest(checkpoint, source), source, format)
 
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from hf_gpt2_port.errors import CheckpointError, damaged
-from hf_gpt2_port.files import SourceFiles, beside
+from hf_gpt2_port.files import SourceFiles
+from hf_gpt2_port.paths import beside
 from hf_gpt2_port.tokenization.vocabulary import (
     BYTE_LEVEL,
     END_OF_TEXT,

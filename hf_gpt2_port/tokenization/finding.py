@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from hf_gpt2_port.errors import CheckpointError
-from hf_gpt2_port.files import SourceFiles, beside
+from hf_gpt2_port.files import SourceFiles
+from hf_gpt2_port.paths import beside
 from hf_gpt2_port.sniffing import Kind, refuse_placeholder, sniff
 from hf_gpt2_port.tokenization.byte_level import (
     HF_NAMES,

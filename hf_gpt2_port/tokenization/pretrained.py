@@ -8,7 +8,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from hf_gpt2_port.errors import damaged, parsing
-from hf_gpt2_port.files import SourceFiles, beside
+from hf_gpt2_port.files import SourceFiles
+from hf_gpt2_port.paths import beside
 from hf_gpt2_port.tokenization.byte_level import HF_NAMES, find_byte_level, with_prefix_space
 from hf_gpt2_port.tokenization.vocabulary import (
     BYTE_LEVEL,

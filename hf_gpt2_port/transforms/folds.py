@@ -3,7 +3,7 @@
 Folds are computed in float64 and kept in at least float32, since half precision would round them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -12,10 +12,8 @@ from torch import Tensor
 from hf_gpt2_port.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
 from hf_gpt2_port.errors import MissingSettingError
 from hf_gpt2_port.layouts.importing import HEAD_BIAS, PROJECTIONS
-from hf_gpt2_port.memory import allocate
-from hf_gpt2_port.tensors import LazyTensor, same_bits
+from hf_gpt2_port.tensors import LazyTensor, same_bits, with_rows
 
-ROWS_AT_ONCE = 2048
 # A larger shift of the final norm's bias would cost the hidden state its precision.
 LARGEST_SHIFT = 100.0
 
@@ -135,16 +133,12 @@ def _tie(checkpoint: Checkpoint) -> Checkpoint:
 def _by_rows(
     source: LazyTensor, width: int, compute: Callable[[Tensor, slice], Tensor]
 ) -> LazyTensor:
-    shape, dtype = (source.shape[0], width), _precise(source.dtype)
+    dtype = _precise(source.dtype)
 
-    def load() -> Tensor:
-        rows, result = source.load(), allocate(shape, dtype)
-        for start in range(0, len(rows), ROWS_AT_ONCE):
-            span = slice(start, start + ROWS_AT_ONCE)
-            result[span] = compute(rows[span].double(), span)
-        return result
+    def load_slabs() -> Iterator[Tensor]:
+        return (compute(slab.double(), span).to(dtype) for span, slab in with_rows(source.slabs()))
 
-    return LazyTensor(shape, dtype, load)
+    return LazyTensor.of_slabs((source.shape[0], width), dtype, load_slabs)
 
 
 def _precise(dtype: torch.dtype) -> torch.dtype:

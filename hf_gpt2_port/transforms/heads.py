@@ -55,7 +55,7 @@ def _copy_losses(checkpoint: Checkpoint, counts: Sequence[int], seed: int) -> di
     hidden = reference.hidden_states(checkpoint, ids.expand(len(counts), -1), torch.float32, counts)
     # A classifier has lost its language-model head, but most began with it tied.
     head = checkpoint.tensors[EMBEDDING if checkpoint.is_classifier else checkpoint.head_name]
-    logits = reference.project(reference.second_copy(hidden), head.load())
+    logits = reference.project(reference.second_copy(hidden), head)
     losses = [reference.copy_loss(row[None], ids) for row in logits]
     finite = [
         (loss, n)

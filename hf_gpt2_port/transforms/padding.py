@@ -6,6 +6,7 @@ c = sum(b/g). So the row mean(rows) - K (1/g) / c scores exactly K below the mea
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -14,13 +15,12 @@ from torch import Tensor
 from hf_gpt2_port import limits
 from hf_gpt2_port.checkpoint import EMBEDDING, GPT2_VOCAB_SIZE, LM_HEAD, Checkpoint
 from hf_gpt2_port.errors import UsageError
-from hf_gpt2_port.tensors import LazyTensor, join
+from hf_gpt2_port.tensors import SLAB_ROWS, LazyTensor, join
 
 TARGET_LEAK = 1e-8
 LARGEST_LEAK = 1e-6
 # The nearer c is to zero, the larger the row. This still fits in float16.
 LARGEST_ENTRY = 6e4
-ROWS_AT_ONCE = 2048
 
 
 def with_padding(checkpoint: Checkpoint, wanted: int | bool | None) -> Checkpoint:
@@ -31,7 +31,7 @@ def with_padding(checkpoint: Checkpoint, wanted: int | bool | None) -> Checkpoin
         return checkpoint
     added = total - rows
     names = [name for name in (EMBEDDING, LM_HEAD) if name in checkpoint.tensors]
-    padding = {name: _mean_row(checkpoint.tensors[name].load()) for name in names}
+    padding = {name: _mean_row(checkpoint.tensors[name].slabs()) for name in names}
     head, inert = checkpoint.head_name, None
     if not checkpoint.is_classifier:
         inert = _inert_row(checkpoint, padding[head], added)
@@ -61,23 +61,24 @@ def inert_tail(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
     """How many equal rows end the head that no input can make likely, computing in `dtype`."""
     if checkpoint.is_classifier:
         return 0
-    head, count = checkpoint.tensors[checkpoint.head_name].load(), 0
-    for part in reversed(head.split(ROWS_AT_ONCE)):
-        run = int((part == head[-1]).all(1).flip(0).cumprod(0).sum())
-        count += run
-        if run < len(part):
-            break
-    rows = len(head) - count
-    if not rows:
+    head = checkpoint.tensors[checkpoint.head_name]
+    slabs = list(head.slabs())
+    last = slabs[-1][-1]
+    while slabs and not (differing := (slabs[-1] != last).any(1).nonzero()).numel():
+        slabs.pop()
+    if not slabs:
         return 0
-    leak = _worst_leak(checkpoint, head[-1].double(), _mean_row(head[:rows]), rows, dtype)
+    slabs[-1] = slabs[-1][: int(differing[-1]) + 1]
+    rows = sum(map(len, slabs))
+    count = head.shape[0] - rows
+    leak = _worst_leak(checkpoint, last.double(), _mean_row(slabs), rows, dtype)
     return count if count * leak <= LARGEST_LEAK else 0
 
 
 def has_mean_padding(checkpoint: Checkpoint) -> bool:
     """Whether the added rows are the fallback for a norm that allows no inert ones."""
     head, rows = checkpoint.tensors[checkpoint.head_name].load(), checkpoint.trained_rows
-    mean = _mean_row(head[:rows])
+    mean = _mean_row(head[:rows].split(SLAB_ROWS))
     return bool((head[rows:] - mean).abs().max() <= mean.abs().max() / 100)
 
 
@@ -144,6 +145,6 @@ def _final_norm(checkpoint: Checkpoint) -> list[Tensor]:
     return [checkpoint.tensors[f"ln_f.{part}"].load().double() for part in ("weight", "bias")]
 
 
-def _mean_row(rows: Tensor) -> Tensor:
-    sums = [part.sum(0, dtype=torch.float32) for part in rows.split(ROWS_AT_ONCE)]
-    return torch.stack(sums).double().sum(0) / len(rows)
+def _mean_row(slabs: Iterable[Tensor]) -> Tensor:
+    sums, lengths = zip(*((s.sum(0, dtype=torch.float32), len(s)) for s in slabs), strict=True)
+    return torch.stack(sums).double().sum(0) / sum(lengths)

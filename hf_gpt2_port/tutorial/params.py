@@ -46,7 +46,7 @@ def download_and_load_gpt2(
             node = node[int(key)] if key.isdigit() else node.setdefault(key, {})
         node[leaf] = tensor.owned().numpy()
     settings = files.json(folder / "hparams.json")
-    files.require_unchanged()
+    files.require_intact()
     return settings, params
 
 

@@ -24,7 +24,6 @@ from hf_gpt2_port.verification.tokenizer import compare_tokenizer, load_tokenize
 @dataclass
 class Findings:
     problems: list[str]
-    logits: Tensor  # of the reference pass, on the repeated ids
     measured: dict[str, float]
     # What the folder lacks, though the model in it is the right one.
     gaps: list[str] = field(default_factory=list)
@@ -42,20 +41,19 @@ def check_folder(
     checkpoint: Checkpoint,
     folder: Path,
     stored: Mapping[str, LazyTensor],
+    expected: reference.Expected,
     *,
     every_token: bool = False,
 ) -> Findings:
     config, generation = load_config(folder), _load_generation_config(folder)
     problems = compare_tensors(checkpoint, stored) + compare_settings(checkpoint, config)
-    ids = reference.repeated_ids(checkpoint)
-    expected = reference.logits(checkpoint, ids)
-    findings = Findings(problems, expected, {"tensors_compared": len(checkpoint.tensors)})
+    findings = Findings(problems, {"tensors_compared": len(checkpoint.tensors)})
     if not findings.problems:  # otherwise it is known to differ, and may not even load
         findings.model = outputs.reload_model(checkpoint, folder, stored)
-        found = outputs.model_logits(findings.model, ids)
-        _compare_outputs(findings, checkpoint.with_tensors(stored), ids, found)
+        found = outputs.model_logits(findings.model, expected.ids)
+        _compare_outputs(findings, checkpoint.with_tensors(stored), expected, found)
     if checkpoint.added_rows and not checkpoint.is_classifier:
-        _check_padding(findings, checkpoint, expected, generation)
+        _check_padding(findings, checkpoint, expected.logits, generation)
     findings.tokenizer = load_tokenizer(folder)
     _check_tokenizer(findings, checkpoint, every_token)
     configs = {"config.json": config, "generation_config.json": generation}
@@ -71,12 +69,12 @@ def _load_generation_config(folder: Path) -> GenerationConfig | None:
 
 
 def _compare_outputs(
-    findings: Findings, checkpoint: Checkpoint, ids: Tensor, found: Tensor
+    findings: Findings, checkpoint: Checkpoint, expected: reference.Expected, found: Tensor
 ) -> None:
     # An inert row can be so large that float32 computes its logit only roughly. So those rows take
     # part in the softmax, but are themselves judged by having no probability.
     columns = found.shape[-1] - inert_tail(checkpoint, torch.float32)
-    error = reference.largest_difference(checkpoint, found, findings.logits, slice(columns))
+    error = reference.largest_difference(checkpoint, found, expected.logits, slice(columns))
     findings.measured["log_prob_error"] = error
     if not found.softmax(-1)[..., columns:].sum(-1).max() <= LARGEST_LEAK:
         findings.problems.append("in stock transformers, the inert padding takes probability")
@@ -86,7 +84,7 @@ def _compare_outputs(
             f"{error:.2g}, and {outputs.TOLERANCE} is allowed"
         )
     if not checkpoint.is_classifier:
-        loss = reference.copy_loss(reference.second_copy(found), ids)
+        loss = reference.copy_loss(reference.second_copy(found), expected.ids)
         findings.measured |= {} if loss is None else {"copy_loss": loss}
 
 

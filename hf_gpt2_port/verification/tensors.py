@@ -13,7 +13,7 @@ from hf_gpt2_port.errors import CheckpointError, some
 from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.layouts.gpt2_names import MASKS
 from hf_gpt2_port.layouts.layout import Tensors
-from hf_gpt2_port.tensors import LazyTensor, dtype_name, same_bits
+from hf_gpt2_port.tensors import LazyTensor, dtype_name, holds, same_bits
 
 BLOCK = re.compile(r"h\.(\d+)\.(.+)")
 # In the order in which transformers looks for them.
@@ -42,7 +42,7 @@ def compare_tensors(checkpoint: Checkpoint, stored: Tensors) -> list[str]:
     for name in progress.track(expected, "Comparing"):
         if name not in stored:
             faults[name] = "is missing"
-        elif not same_bits(expected[name].load(), stored[name].load()):
+        elif not holds(stored[name].load(), expected[name]):
             faults[name] = _diagnose(name, stored[name].load(), expected)
     if faults.get(LM_HEAD) == "is missing":
         faults[LM_HEAD] += ": the checkpoint's head is not tied to the embedding, and was dropped"

@@ -1,0 +1,37 @@
+"""Work for the cores that importing transformers and writing files leave idle."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Event
+from typing import ParamSpec, Self, TypeVar
+
+from hf_gpt2_port import progress
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Background:
+    """Jobs start in order. They must import nothing: two threads can deadlock over imports."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) - 1))
+        self._closed = Event()
+
+    def start(
+        self, job: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Future[Result]:
+        def run() -> Result:
+            with progress.stopping_at(self._closed):
+                return job(*args, **kwargs)
+
+        return self._threads.submit(run)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """A job that is still running stops at its next step of `progress.track`."""
+        self._closed.set()
+        self._threads.shutdown(cancel_futures=True)
