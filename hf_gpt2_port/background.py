@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from threading import Event
 from typing import ParamSpec, Self, TypeVar
 
@@ -23,10 +24,10 @@ class Background:
         self, job: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Future[Result]:
         def run() -> Result:
-            with progress.stopping_at(self._closed):
+            with progress.showing(False), progress.stopping_at(self._closed):
                 return job(*args, **kwargs)
 
-        return self._threads.submit(run)
+        return self._threads.submit(copy_context().run, run)
 
     def __enter__(self) -> Self:
         return self

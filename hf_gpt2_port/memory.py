@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from threading import Lock
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ SPARE = 96 * 2**20
 STRIP = 256
 CACHE_LINE = 64
 _free_blocks: ContextVar[list[mmap.mmap] | None] = ContextVar("free blocks", default=None)
+_taking = Lock()  # background jobs share the free blocks
 
 
 @contextmanager
@@ -28,7 +30,8 @@ def reusing_memory() -> Iterator[None]:
         yield
     finally:
         _free_blocks.reset(token)
-        free.clear()
+        with _taking:
+            free.clear()
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -36,7 +39,8 @@ def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     size, free = math.prod(shape) * dtype.itemsize, _free_blocks.get()
     if size < SMALL:
         return torch.empty(tuple(shape), dtype=dtype, device="cpu")
-    block = _reused(size, free or []) or mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with _taking:
+        block = _reused(size, free or []) or mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     lent = memoryview(block)  # the tensor keeps this alive for exactly as long as it needs it
     if free is not None:
         weakref.finalize(lent, free.append, block)

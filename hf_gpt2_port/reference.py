@@ -11,7 +11,6 @@ from torch.nn import functional
 from hf_gpt2_port import progress
 from hf_gpt2_port.activations import ACTIVATIONS, canonical
 from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint
-from hf_gpt2_port.memory import reusing_memory
 from hf_gpt2_port.tensors import LazyTensor, cast, with_rows
 
 COPY_LENGTH = 24
@@ -30,11 +29,10 @@ class Expected:
 def expect(checkpoint: Checkpoint, original: Checkpoint | None = None) -> Expected:
     """`original` is the same model before any cast and padding."""
     ids = repeated_ids(checkpoint)
-    with reusing_memory():
-        result = logits(checkpoint, ids)
-        if original is None or not checkpoint.is_cast_of(original):
-            return Expected(ids, result)
-        exact = logits(original, ids)
+    result = logits(checkpoint, ids)
+    if original is None or not checkpoint.is_cast_of(original):
+        return Expected(ids, result)
+    exact = logits(original, ids)
     rounded = result[..., : exact.shape[-1]]
     return Expected(ids, result, largest_difference(checkpoint, rounded, exact))
 
@@ -73,9 +71,8 @@ def hidden_states(
 
     length = ids.shape[1]
     future = torch.ones(length, length, dtype=torch.bool).triu(1)
-    x = _look_up(tensors[EMBEDDING], ids).to(dtype) + tensors["wpe.weight"].load()[:length].to(
-        dtype
-    )
+    positions = tensors["wpe.weight"].load()[:length]
+    x = _look_up(tensors[EMBEDDING], ids).to(dtype) + positions.to(dtype)
     for block in progress.track(range(checkpoint.sizes.n_layer), "Running the model", "block"):
         h = f"h.{block}"
         qkv = linear(norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn")

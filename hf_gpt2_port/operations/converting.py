@@ -17,6 +17,7 @@ from hf_gpt2_port.operations.preparing import (
 )
 from hf_gpt2_port.options import ModelOptions, PathLike, UploadOptions, parse_size, validate
 from hf_gpt2_port.output.card import CardOptions, starting_card, write_card
+from hf_gpt2_port.output.first_shard import with_first_shard_started
 from hf_gpt2_port.output.staging import staged
 from hf_gpt2_port.output.usage import literal, usage
 from hf_gpt2_port.paths import output_path, user_path
@@ -69,15 +70,16 @@ def convert(
             stage.require_free(files.paths)
             resolved = resolve(checkpoint, source, options)
             checkpoint = finish(with_gpt2_tokenizer(resolved.checkpoint, files), options)
+
+            to_save = with_first_shard_started(checkpoint, shard_size, background)
             expected = background.start(reference.expect, checkpoint, resolved.checkpoint)
             files.start_hashing()
-
             # Only now, so that a refusal does not wait for transformers to load.
             from hf_gpt2_port.operations.writing import write_and_verify
 
             files.require_intact()
             measured, sample = write_and_verify(
-                checkpoint, expected, resolved.match, stage, shard_size, prompt
+                to_save, expected, resolved.match, stage, shard_size, prompt
             )
             report = Report.of(checkpoint, files, verification=measured)
             write_card(model_card, checkpoint, report, stage.folder)

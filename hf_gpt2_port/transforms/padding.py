@@ -6,7 +6,7 @@ c = sum(b/g). So the row mean(rows) - K (1/g) / c scores exactly K below the mea
 """
 
 import math
-from collections.abc import Iterable
+from collections import deque
 from dataclasses import replace
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from hf_gpt2_port import limits
 from hf_gpt2_port.checkpoint import EMBEDDING, GPT2_VOCAB_SIZE, LM_HEAD, Checkpoint
 from hf_gpt2_port.errors import UsageError
-from hf_gpt2_port.tensors import SLAB_ROWS, LazyTensor, join
+from hf_gpt2_port.tensors import LazyTensor, join, with_rows
 
 TARGET_LEAK = 1e-8
 LARGEST_LEAK = 1e-6
@@ -31,7 +31,7 @@ def with_padding(checkpoint: Checkpoint, wanted: int | bool | None) -> Checkpoin
         return checkpoint
     added = total - rows
     names = [name for name in (EMBEDDING, LM_HEAD) if name in checkpoint.tensors]
-    padding = {name: _mean_row(checkpoint.tensors[name].slabs()) for name in names}
+    padding = {name: _mean_row(checkpoint.tensors[name], rows) for name in names}
     head, inert = checkpoint.head_name, None
     if not checkpoint.is_classifier:
         inert = _inert_row(checkpoint, padding[head], added)
@@ -61,25 +61,25 @@ def inert_tail(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
     """How many equal rows end the head that no input can make likely, computing in `dtype`."""
     if checkpoint.is_classifier:
         return 0
-    head = checkpoint.tensors[checkpoint.head_name]
-    slabs = list(head.slabs())
-    last = slabs[-1][-1]
-    while slabs and not (differing := (slabs[-1] != last).any(1).nonzero()).numel():
-        slabs.pop()
-    if not slabs:
+    head, rows = checkpoint.tensors[checkpoint.head_name], 0
+    last = deque(head.slabs(), maxlen=1).pop()[-1]
+    for span, slab in with_rows(head.slabs()):
+        if not slab[-1].equal(last):
+            rows = span.stop
+        elif differing := (slab != last).any(1).nonzero().flatten().tolist():
+            rows = span.start + differing[-1] + 1
+    if not rows:
         return 0
-    slabs[-1] = slabs[-1][: int(differing[-1]) + 1]
-    rows = sum(map(len, slabs))
     count = head.shape[0] - rows
-    leak = _worst_leak(checkpoint, last.double(), _mean_row(slabs), rows, dtype)
+    leak = _worst_leak(checkpoint, last.double(), _mean_row(head, rows), rows, dtype)
     return count if count * leak <= LARGEST_LEAK else 0
 
 
 def has_mean_padding(checkpoint: Checkpoint) -> bool:
     """Whether the added rows are the fallback for a norm that allows no inert ones."""
-    head, rows = checkpoint.tensors[checkpoint.head_name].load(), checkpoint.trained_rows
-    mean = _mean_row(head[:rows].split(SLAB_ROWS))
-    return bool((head[rows:] - mean).abs().max() <= mean.abs().max() / 100)
+    head, rows = checkpoint.tensors[checkpoint.head_name], checkpoint.trained_rows
+    mean = _mean_row(head, rows)
+    return bool((head.load()[rows:] - mean).abs().max() <= mean.abs().max() / 100)
 
 
 def _target(checkpoint: Checkpoint, wanted: int | bool | None) -> int:
@@ -145,6 +145,10 @@ def _final_norm(checkpoint: Checkpoint) -> list[Tensor]:
     return [checkpoint.tensors[f"ln_f.{part}"].load().double() for part in ("weight", "bias")]
 
 
-def _mean_row(slabs: Iterable[Tensor]) -> Tensor:
-    sums, lengths = zip(*((s.sum(0, dtype=torch.float32), len(s)) for s in slabs), strict=True)
-    return torch.stack(sums).double().sum(0) / sum(lengths)
+def _mean_row(tensor: LazyTensor, rows: int) -> Tensor:
+    """Of its first `rows` rows."""
+    sums = [
+        slab[: max(0, rows - span.start)].sum(0, dtype=torch.float32)
+        for span, slab in with_rows(tensor.slabs())
+    ]
+    return torch.stack(sums).double().sum(0) / rows
