@@ -11,7 +11,6 @@ from hf_gpt2_port.files import SourceFiles, map_file
 from hf_gpt2_port.locking import locked
 from hf_gpt2_port.paths import user_path
 from hf_gpt2_port.sniffing import refuse_placeholder
-from hf_gpt2_port.sources.transfer import fetch
 from hf_gpt2_port.tokenization.byte_level import read_byte_level
 from hf_gpt2_port.tokenization.vocabulary import require_token_ids
 
@@ -47,6 +46,8 @@ def download_release(size: str, models_dir: Path, base_url: str | None = None) -
     for file, check in checks.items():
         if _is_sound(folder / file, check):
             continue
+        from hf_gpt2_port.sources.transfer import fetch  # HTTP clients are slow to import
+
         try:
             with locked(folder / ".download.lock", wait=True):
                 if not _is_sound(folder / file, check):  # another run may have got it meanwhile
