@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hf_gpt2_port.checkpoint import EMBEDDING, GPT2_VOCAB_SIZE, Checkpoint, Settings, Sizes
+from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint, Settings, Sizes
 from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.formats import transformer_lm
 from hf_gpt2_port.sources.reading import with_gpt2_tokenizer
 from hf_gpt2_port.targets import nanogpt, openai_tf, scratch
 from hf_gpt2_port.targets.base import state_dict
 from hf_gpt2_port.tensors import LazyTensor
+from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE
 
 # Width and layers. Converting the first measures start-up.
 SIZES = {

@@ -7,10 +7,9 @@ from typing import Any, Literal, Self
 import torch
 
 from hf_gpt2_port.tensors import LazyTensor, widest
-from hf_gpt2_port.tokenization.vocabulary import Vocabulary
+from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
 
 GPT2_REPOSITORY = "openai-community/gpt2"
-GPT2_VOCAB_SIZE = 50257
 # As it is, and rounded up to a multiple of 64 or 128, as many trainers do for speed.
 GPT2_ROWS = (GPT2_VOCAB_SIZE, 50304)
 # Names are those of GPT2Model. Saving puts "transformer." before all but the heads.

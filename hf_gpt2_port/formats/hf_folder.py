@@ -5,12 +5,12 @@ from dataclasses import fields as dataclass_fields
 from dataclasses import replace
 from typing import Any
 
-from hf_gpt2_port.checkpoint import DROPOUTS, GPT2_VOCAB_SIZE, SCORE, Checkpoint, Settings, Sizes
+from hf_gpt2_port.checkpoint import DROPOUTS, SCORE, Checkpoint, Settings, Sizes
 from hf_gpt2_port.errors import not_gpt2
 from hf_gpt2_port.formats.base import RunFiles, Source
 from hf_gpt2_port.formats.recorded import apply_recorded, whole_number
 from hf_gpt2_port.tokenization.pretrained import find_pretrained
-from hf_gpt2_port.tokenization.vocabulary import Vocabulary
+from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
 
 KEYS = {field.name: field.name for kind in (Sizes, Settings) for field in dataclass_fields(kind)}
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hf_gpt2_port.checkpoint import DROPOUTS, GPT2_VOCAB_SIZE, Checkpoint
+from hf_gpt2_port.checkpoint import DROPOUTS, Checkpoint
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.errors import not_gpt2, unsupported
 from hf_gpt2_port.formats.base import Format, RunFiles, Source
@@ -11,7 +11,7 @@ from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.layouts.layout import Layout, Step
 from hf_gpt2_port.tensors import LazyTensor
 from hf_gpt2_port.tokenization.byte_level import KERAS_NAMES, find_byte_level, with_prefix_space
-from hf_gpt2_port.tokenization.vocabulary import Vocabulary
+from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
 
 
 def _merge_heads(tensor: LazyTensor) -> LazyTensor:

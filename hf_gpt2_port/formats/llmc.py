@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from hf_gpt2_port import limits
-from hf_gpt2_port.checkpoint import EMBEDDING, GPT2_VOCAB_SIZE, Checkpoint, Sizes
+from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint, Sizes
 from hf_gpt2_port.containers.contents import view
 from hf_gpt2_port.errors import UsageError, damaged, parsing, unsupported
 from hf_gpt2_port.formats.base import Format, RunFiles, Source
@@ -14,6 +14,7 @@ from hf_gpt2_port.formats.recorded import with_head_count
 from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.layouts.layout import TRANSPOSE, Layout
 from hf_gpt2_port.sniffing import Kind
+from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE
 
 HEADER = struct.Struct("<8i992x")
 VERSIONS = {1: torch.float32, 3: torch.float32, 5: torch.bfloat16}

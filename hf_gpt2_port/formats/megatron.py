@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from hf_gpt2_port.checkpoint import GPT2_VOCAB_SIZE, Checkpoint
+from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.errors import not_gpt2, unsupported
 from hf_gpt2_port.formats import megatron_ranks
 from hf_gpt2_port.formats.base import Format, RunFiles, Source, follow
@@ -12,7 +12,7 @@ from hf_gpt2_port.formats.recorded import apply_recorded, whole_number, with_act
 from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.layouts.layout import TRANSPOSE, Layout
 from hf_gpt2_port.tokenization.byte_level import looks_like_merges, read_byte_level
-from hf_gpt2_port.tokenization.vocabulary import Vocabulary
+from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
 
 LAYOUTS = [
     Layout(

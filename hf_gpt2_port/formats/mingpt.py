@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from hf_gpt2_port.checkpoint import DROPOUTS, GPT2_VOCAB_SIZE, Checkpoint
+from hf_gpt2_port.checkpoint import DROPOUTS, Checkpoint
 from hf_gpt2_port.formats import karpathy
 from hf_gpt2_port.formats.base import Format, Source
 from hf_gpt2_port.formats.recorded import apply_recorded
 from hf_gpt2_port.layouts import gpt2_names
 from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.layouts.layout import TRANSPOSE, Layout, leading_axis
+from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE
 
 # Until June 2022, with the erf GELU. Many projects copied this one.
 EARLY = Layout(

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from hf_gpt2_port.checkpoint import DROPOUTS, GPT2_ROWS, GPT2_VOCAB_SIZE, Checkpoint
+from hf_gpt2_port.checkpoint import DROPOUTS, GPT2_ROWS, Checkpoint
 from hf_gpt2_port.errors import CheckpointError
 from hf_gpt2_port.formats import karpathy
 from hf_gpt2_port.formats.base import Format, RunFiles, Source, follow
@@ -11,7 +11,7 @@ from hf_gpt2_port.formats.recorded import apply_recorded
 from hf_gpt2_port.layouts import gpt2_names
 from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.tokenization.characters import read_characters
-from hf_gpt2_port.tokenization.vocabulary import Vocabulary
+from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
 
 KEYS = karpathy.KEYS | dict.fromkeys(DROPOUTS, "dropout")
 

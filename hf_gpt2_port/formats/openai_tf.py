@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from hf_gpt2_port.checkpoint import GPT2_VOCAB_SIZE, Checkpoint
+from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.tf_index import current_prefix
 from hf_gpt2_port.formats.base import Format, RunFiles, Source
@@ -12,7 +12,7 @@ from hf_gpt2_port.formats.sp_model import find_sp_model
 from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.layouts.layout import BLOCK_MATRICES, Layout, leading_axis
 from hf_gpt2_port.tokenization.byte_level import OPENAI_NAMES, find_byte_level
-from hf_gpt2_port.tokenization.vocabulary import Vocabulary
+from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
 
 LAYOUT = Layout(
     [

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from hf_gpt2_port.checkpoint import EMBEDDING, GPT2_VOCAB_SIZE, Checkpoint
+from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.formats.base import Format, RunFiles, Source
 from hf_gpt2_port.formats.recorded import apply_recorded, require_size
 from hf_gpt2_port.formats.sp_model import find_sp_model
 from hf_gpt2_port.layouts.importing import PROJECTIONS, import_tensors
 from hf_gpt2_port.layouts.layout import TRANSPOSE, Layout
-from hf_gpt2_port.tokenization.vocabulary import Vocabulary
+from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
 
 # Its layer class is called Conv1D, but is an nn.Linear.
 LAYOUT = Layout(

@@ -12,14 +12,15 @@ from hf_gpt2_port.activations import GELU_FORMS, canonical
 from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.files import SourceFiles
+from hf_gpt2_port.folder_names import CARD
 from hf_gpt2_port.options import PathLike
 from hf_gpt2_port.output.usage import usage
 from hf_gpt2_port.paths import user_path
 from hf_gpt2_port.report import Report, checks_in_words, model_in_words, tokenizer_in_words
 
-NAME = "README.md"
 TAGS = ["gpt2", "hf-gpt2-port"]
 START, END = "<!-- hf-gpt2-port: start -->", "<!-- hf-gpt2-port: end -->"
+WHERE = 'model_id = "."  # this folder, or its name on the Hub'
 HEADINGS = {
     "steps": "What the conversion did",
     "dropped": "What it left out",
@@ -61,10 +62,8 @@ def starting_card(options: CardOptions, scratch: Path) -> ModelCard:
         "base_model": options.base_model,
     }
     for key, value in given.items():
-        if not all(
-            re.fullmatch(r"\w[\w./+-]*", word)
-            for word in ([value] if isinstance(value, str) else value or ())
-        ):
+        words = [value] if isinstance(value, str) else value or ()
+        if not all(re.fullmatch(r"\w[\w./+-]*", word) for word in words):
             raise UsageError(
                 f"--{key.replace('_', '-')} must be an identifier as the Hub uses them, such as "
                 "mit, de or openai-community/gpt2."
@@ -78,19 +77,15 @@ def write_card(card: ModelCard, checkpoint: Checkpoint, report: Report, folder: 
     tags = card.data.get("tags") or []
     card.data["tags"] = list(dict.fromkeys([*(tags if isinstance(tags, list) else [tags]), *TAGS]))
     card.data["library_name"] = "transformers"
-    card.data["pipeline_tag"] = (
-        "text-classification" if checkpoint.is_classifier else "text-generation"
-    )
+    card.data["pipeline_tag"] = report.model["task"]
     # A card that we wrote before may come back as the user's own.
     own = re.sub(rf"{START}.*?{END}", "", card.text, flags=re.DOTALL).strip()
     card.text = f"\n{own}\n\n{START}\n\n{_section(checkpoint, report)}\n\n{END}\n"
-    (folder / NAME).write_text(card.content, encoding="utf-8", newline="\n")
+    (folder / CARD).write_text(card.content, encoding="utf-8", newline="\n")
 
 
 def _section(checkpoint: Checkpoint, report: Report) -> str:
-    example = 'model_id = "."  # this folder, or its name on the Hub\n' + usage(
-        checkpoint, "model_id"
-    )
+    example = f"{WHERE}\n{usage(checkpoint, 'model_id')}"
     files = [
         f"{file['name']}: {file['bytes']:,} bytes, SHA-256 {file['sha256']}"
         for file in report.source_files

@@ -3,7 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
-from hf_gpt2_port.checkpoint import EMBEDDING, GPT2_VOCAB_SIZE, Checkpoint
+from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint
+from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE
 from hf_gpt2_port.transforms.padding import ids_to_suppress
 
 ROLES = ("bos_token", "eos_token", "pad_token")

@@ -6,10 +6,10 @@ from pathlib import Path
 from hf_gpt2_port import record
 from hf_gpt2_port.errors import CheckpointError, UsageError, some
 from hf_gpt2_port.files import SourceFiles
+from hf_gpt2_port.folder_names import CARD, SHARD_INDEX, WEIGHTS
 from hf_gpt2_port.sniffing import refuse_placeholder
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-WEIGHTS = re.compile(
+ANY_WEIGHTS = re.compile(
     r"(model|pytorch_model|tf_model|flax_model)(-\d+-of-\d+)?"
     r"\.(safetensors|bin|h5|msgpack)(\.index\.json)?"
 )
@@ -19,11 +19,10 @@ SIDE_FILES = (
     *("vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", record.NAME),
 )
-CARD = "README.md"
 
 
 def belongs_to_model(name: str) -> bool:
-    return name in SIDE_FILES or bool(WEIGHTS.fullmatch(name))
+    return name in SIDE_FILES or bool(ANY_WEIGHTS.fullmatch(name))
 
 
 def model_files(folder: Path) -> list[str]:
@@ -50,14 +49,11 @@ def model_files(folder: Path) -> list[str]:
 
 
 def _weights(folder: Path) -> list[str]:
-    if (folder / SINGLE).is_file():
-        return [SINGLE]
-    places = (
-        SourceFiles(folder).json(folder / INDEX).get("weight_map")
-        if (folder / INDEX).is_file()
-        else None
-    )
+    if (folder / WEIGHTS).is_file():
+        return [WEIGHTS]
+    index = folder / SHARD_INDEX
+    places = SourceFiles(folder).json(index).get("weight_map") if index.is_file() else None
     shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
-    if not shards or not all(map(WEIGHTS.fullmatch, shards)):
+    if not shards or not all(map(ANY_WEIGHTS.fullmatch, shards)):
         raise UsageError(f"{folder} has no safetensors weights. Convert it, and push the result.")
-    return [INDEX, *shards]
+    return [SHARD_INDEX, *shards]

@@ -10,9 +10,10 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from hf_gpt2_port.errors import NetworkError, UsageError, some
+from hf_gpt2_port.folder_names import CARD
 from hf_gpt2_port.hub_client import LOG_IN, talking_to_hub
 from hf_gpt2_port.options import UploadOptions
-from hf_gpt2_port.publishing.contents import CARD, belongs_to_model
+from hf_gpt2_port.publishing.contents import belongs_to_model
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 
 from hf_gpt2_port.checkpoint import GPT2_REPOSITORY
 from hf_gpt2_port.errors import NetworkError, UsageError
+from hf_gpt2_port.folder_names import SHARD_INDEX, WEIGHTS
 from hf_gpt2_port.hub_client import talking_to_hub
 
 ADDRESS = re.compile(r"hf:(?P<repo>[\w.-]+(/[\w.-]+)?)(@(?P<revision>[^/]+))?(/(?P<inner>.+?))?/?")
@@ -18,8 +19,8 @@ SIDE_FILES = [
     *("merges.txt", "encoder.json", "sp.model", "meta.pkl", "assets/tokenizer/*"),
 ]
 # A repository often has the same weights several times over. The first kind that it has is taken.
-WEIGHTS = [
-    ["model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"],
+WEIGHT_KINDS = [
+    [WEIGHTS, "model-*-of-*.safetensors", SHARD_INDEX],
     ["pytorch_model*.bin", "pytorch_model.bin.index.json"],
     ["tf_model*.h5", "tf_model.h5.index.json"],
     ["flax_model*.msgpack", "flax_model.msgpack.index.json"],
@@ -45,7 +46,7 @@ def download_source(address: str, *, weights: bool = True) -> Path:
         return download([inner, f"{inner}/*", f"{inner}.*", *siblings]) / inner
     if not weights:
         return download(SIDE_FILES)
-    for patterns in WEIGHTS:
+    for patterns in WEIGHT_KINDS:
         folder = download([*SIDE_FILES, *patterns])
         if any(any(folder.glob(pattern)) for pattern in patterns):
             break

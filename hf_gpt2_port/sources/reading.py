@@ -7,7 +7,7 @@ from torch import nn
 
 from hf_gpt2_port import record
 from hf_gpt2_port.activations import GELU_FORMS, canonical
-from hf_gpt2_port.checkpoint import EMBEDDING, GPT2_REPOSITORY, GPT2_VOCAB_SIZE, Checkpoint
+from hf_gpt2_port.checkpoint import EMBEDDING, GPT2_REPOSITORY, Checkpoint
 from hf_gpt2_port.containers.contents import Opaque
 from hf_gpt2_port.containers.live_module import module_state
 from hf_gpt2_port.containers.opening import open_weights
@@ -24,7 +24,7 @@ from hf_gpt2_port.tensors import same_bits
 from hf_gpt2_port.tokenization.byte_level import HF_NAMES, read_byte_level
 from hf_gpt2_port.tokenization.finding import read_tokenizer
 from hf_gpt2_port.tokenization.pretrained import find_pretrained
-from hf_gpt2_port.tokenization.vocabulary import Vocabulary
+from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
 
 AnySource = PathLike | nn.Module
 

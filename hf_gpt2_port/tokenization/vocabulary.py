@@ -15,6 +15,7 @@ from hf_gpt2_port.errors import damaged
 BYTE_LEVEL = "byte-level BPE"
 CHARACTERS = "characters"
 END_OF_TEXT = "<|endoftext|>"
+GPT2_VOCAB_SIZE = 50257
 GPT2_TOKENS_SHA256 = "c5b6d0dd3a8e7a88e5ccd1053ee40e63047a280d04bc29e2f9340d847f013b90"
 SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 
@@ -48,7 +49,7 @@ class Vocabulary:
     @property
     def is_gpt2(self) -> bool:
         """Whether its first 50,257 tokens are those of OpenAI's GPT-2."""
-        tokens = sorted(self.ids, key=self.ids.__getitem__)[:50257]
+        tokens = sorted(self.ids, key=self.ids.__getitem__)[:GPT2_VOCAB_SIZE]
         digest = hashlib.sha256(" ".join(tokens).encode()).hexdigest()
         return self.kind == BYTE_LEVEL and digest == GPT2_TOKENS_SHA256
 

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from hf_gpt2_port import limits
-from hf_gpt2_port.checkpoint import EMBEDDING, GPT2_VOCAB_SIZE, LM_HEAD, Checkpoint
+from hf_gpt2_port.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
 from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.tensors import LazyTensor, join, with_rows
+from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE
 
 TARGET_LEAK = 1e-8
 LARGEST_LEAK = 1e-6

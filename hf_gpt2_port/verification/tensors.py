@@ -11,17 +11,18 @@ from hf_gpt2_port.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
 from hf_gpt2_port.containers.opening import open_weights
 from hf_gpt2_port.errors import CheckpointError, some
 from hf_gpt2_port.files import SourceFiles
+from hf_gpt2_port.folder_names import SHARD_INDEX, WEIGHTS
 from hf_gpt2_port.layouts.gpt2_names import MASKS
 from hf_gpt2_port.layouts.layout import Tensors
 from hf_gpt2_port.tensors import LazyTensor, dtype_name, holds, same_bits
 
 BLOCK = re.compile(r"h\.(\d+)\.(.+)")
-# In the order in which transformers looks for them.
-WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 
 
 def stored_tensors(folder: Path, scratch: Path) -> dict[str, LazyTensor]:
-    path = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+    path = next(
+        (folder / name for name in (WEIGHTS, SHARD_INDEX) if (folder / name).is_file()), None
+    )
     if path is None or not (folder / "config.json").is_file():
         raise CheckpointError(
             f"{folder} is not a folder with config.json and model.safetensors. "

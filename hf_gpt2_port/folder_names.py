@@ -1,0 +1,6 @@
+"""The names of the files in a Hugging Face folder that several packages deal with."""
+
+CARD = "README.md"
+WEIGHTS = "model.safetensors"
+# Stands in for WEIGHTS when they are sharded. With both there, transformers ignores this one.
+SHARD_INDEX = "model.safetensors.index.json"
