@@ -54,9 +54,8 @@ def require_gpt2(source: Source, config: Mapping[str, Any]) -> None:
 
 
 def has_own_head(config: Mapping[str, Any]) -> bool:
-    return config.get("tie_word_embeddings") is False and config.get("architectures") != [
-        "GPT2Model"
-    ]
+    is_headless = config.get("architectures") == ["GPT2Model"]
+    return config.get("tie_word_embeddings") is False and not is_headless
 
 
 def apply_config(
@@ -78,7 +77,24 @@ def apply_config(
     checkpoint = apply_recorded(checkpoint, where, config, **keys)
 
     rows, generation = checkpoint.sizes.vocab_size, source.json("generation_config.json")
-    carried = _token_ids(config, rows)
+    ids = _token_ids(config, rows)
+    has_other_tokenizer = any(map(source.beside, TOKENIZER_FILES))
+    ends_like_gpt2 = ids.get("eos_token_id", GPT2_VOCAB_SIZE - 1) == GPT2_VOCAB_SIZE - 1
+    is_gpt2 = rows == GPT2_VOCAB_SIZE and ends_like_gpt2 and not has_other_tokenizer
+    return replace(
+        _as_it_was_padded(checkpoint, source),
+        config=ids | _classes(checkpoint, config),
+        generation=_sampling(generation) | _token_ids(generation, rows),
+        implies_gpt2_tokenizer=is_gpt2,
+    )
+
+
+def tokenizer(source: Source, checkpoint: Checkpoint) -> Vocabulary | None:
+    return find_pretrained(source.path, source.files) if source.path else None
+
+
+def _classes(checkpoint: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
+    carried: dict[str, Any] = {}
     labels = config.get("id2label")
     if checkpoint.is_classifier and isinstance(labels, dict):
         numbers = range(checkpoint.tensors[SCORE].shape[0])
@@ -87,30 +103,25 @@ def apply_config(
             carried["id2label"] = dict(enumerate(names))
     if config.get("problem_type") in ("regression", "multi_label_classification"):
         carried["problem_type"] = config["problem_type"]
+    return carried
+
+
+def _sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
     sampling = {k: v for k, v in generation.items() if type(v) is SAMPLING.get(k)}
-    if not sampling.get("do_sample"):  # transformers will not save these without it
-        sampling = {k: v for k, v in sampling.items() if k not in ("temperature", "top_p", "top_k")}
-    tokenizer_config = source.json("tokenizer_config.json") if checkpoint.is_classifier else {}
-    if tokenizer_config.get("model_input_names") == ["input_ids"]:  # as we write the book's
-        length = tokenizer_config.get("model_max_length")
-        known = type(length) is int and 0 < length < checkpoint.sizes.n_positions
-        checkpoint = replace(
-            checkpoint, reads_padding=True, padded_length=length if known else None
-        )
-    has_other_tokenizer = any(map(source.beside, TOKENIZER_FILES))
-    ends_like_gpt2 = carried.get("eos_token_id", GPT2_VOCAB_SIZE - 1) == GPT2_VOCAB_SIZE - 1
-    return replace(
-        checkpoint,
-        config=carried,
-        generation=sampling | _token_ids(generation, rows),
-        implies_gpt2_tokenizer=rows == GPT2_VOCAB_SIZE
-        and ends_like_gpt2
-        and not has_other_tokenizer,
-    )
+    if sampling.get("do_sample"):
+        return sampling
+    # transformers will not save these without it.
+    return {k: v for k, v in sampling.items() if k not in ("temperature", "top_p", "top_k")}
 
 
-def tokenizer(source: Source, checkpoint: Checkpoint) -> Vocabulary | None:
-    return find_pretrained(source.path, source.files) if source.path else None
+def _as_it_was_padded(checkpoint: Checkpoint, source: Source) -> Checkpoint:
+    """A classifier with no attention mask is how we write the book's."""
+    settings = source.json("tokenizer_config.json") if checkpoint.is_classifier else {}
+    if settings.get("model_input_names") != ["input_ids"]:
+        return checkpoint
+    length = settings.get("model_max_length")
+    is_known = type(length) is int and 0 < length < checkpoint.sizes.n_positions
+    return replace(checkpoint, reads_padding=True, padded_length=length if is_known else None)
 
 
 def _token_ids(values: Mapping[str, Any], rows: int) -> dict[str, Any]:

@@ -60,10 +60,12 @@ def merge(source: Source) -> tuple[dict[str, LazyTensor], list[str]]:
                     f"In {ranks[0].origin}, {key} has a shape that does not fit its heads or the "
                     "other ranks. Check that they all come from the same save."
                 ) from error
-    steps = [f"merged {len(stages[0])} tensor and {len(stages)} pipeline ranks"] * bool(
-        source.companions
-    )
-    return merged, steps + ["put the fused rows in query, key, value order"] * bool(version)
+    steps = []
+    if source.companions:
+        steps.append(f"merged {len(stages[0])} tensor and {len(stages)} pipeline ranks")
+    if version:
+        steps.append("put the fused rows in query, key, value order")
+    return merged, steps
 
 
 def _rank_files(source: Source) -> list[list[Path | None]]:

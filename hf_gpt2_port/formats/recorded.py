@@ -8,21 +8,10 @@ from typing import Any
 
 from hf_gpt2_port.activations import ACTIVATIONS, canonical
 from hf_gpt2_port.checkpoint import Checkpoint
-from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.errors import CheckpointError, not_gpt2
 
 FOREIGN_PARTS = re.compile(r"(?<![a-z])(rope|rotary|alibi|rms_?norm|swiglu|geglu)(?![a-z])", re.I)
 HEAD_COUNT_NAMES = ("n_head", "n_heads", "num_heads", "num_attention_heads")
-ACTIVATION_CLASSES = {
-    "GELU": "gelu",
-    "GELUActivation": "gelu",
-    "NewGELUActivation": "gelu_new",
-    "ReLU": "relu",
-    "ReLUSquaredActivation": "relu2",
-    "QuickGELUActivation": "quick_gelu",
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-}
 
 
 def apply_recorded(
@@ -88,35 +77,6 @@ def with_activation(checkpoint: Checkpoint, where: object, name: object) -> Chec
     return replace(checkpoint.with_settings(activation_function=name), activation_basis="recorded")
 
 
-def apply_module_attributes(checkpoint: Checkpoint, modules: Mapping[str, Any]) -> Checkpoint:
-    """A whole module shows its settings in its submodules' classes and attributes."""
-    where, activations = checkpoint.origin, set()
-    for name, module in modules.items():
-        attributes, kind = fields(module), module.name.rpartition(".")[2]
-        if FOREIGN_PARTS.match(kind) or kind.endswith("RMSNorm") or kind.startswith("Rotary"):
-            raise not_gpt2(where, f"a {kind} module")
-        for values in (attributes, fields(attributes.get("hparams"))):
-            for key in HEAD_COUNT_NAMES:
-                if type(count := values.get(key)) is int and count > 0:
-                    checkpoint = with_head_count(checkpoint, count, f"{name} has {key}={count}")
-        if "Norm" in kind and isinstance(attributes.get("eps"), float):
-            checkpoint = apply_recorded(checkpoint, where, attributes, layer_norm_epsilon="eps")
-        if module.name.startswith(("torch.nn.modules.activation.", "transformers.activations.")):
-            is_tanh = (
-                attributes.get("approximate") == "tanh" or "Tanh" in kind[1:] or "Fast" in kind
-            )
-            if kind != "Softmax":
-                known = "gelu_new" if is_tanh else ACTIVATION_CLASSES.get(kind, kind)
-                checkpoint = with_activation(checkpoint, where, known)
-                activations.add(known)
-        if kind == "Dropout":
-            role = _dropout_role(name)
-            checkpoint = apply_recorded(checkpoint, where, attributes, **{role: "p"})
-    if len(activations) > 1:
-        raise not_gpt2(where, f"several activations ({', '.join(sorted(activations))})")
-    return checkpoint
-
-
 def whole_number(where: object, key: str, value: Any) -> int:
     if not re.fullmatch(r"\s*[0-9]{1,18}(\.0*)?\s*", _shown(value)):
         raise _malformed(where, key, value, "a whole number")
@@ -131,12 +91,6 @@ def _fraction(where: object, key: str, value: Any) -> float:
     if not 0 <= number <= 1:
         raise _malformed(where, key, value, "a number from 0 to 1")
     return number
-
-
-def _dropout_role(name: str) -> str:
-    if not re.search(r"\.\d+\.", name):
-        return "embd_pdrop"
-    return "attn_pdrop" if ".att" in name and "resid" not in name else "resid_pdrop"
 
 
 def _shown(value: object) -> str:

@@ -15,7 +15,8 @@ from hf_gpt2_port.errors import CheckpointError, UsageError, some
 from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.formats.base import Format, Source
 from hf_gpt2_port.formats.detection import detect
-from hf_gpt2_port.formats.recorded import apply_module_attributes, with_activation, with_head_count
+from hf_gpt2_port.formats.module_attributes import apply_module_attributes
+from hf_gpt2_port.formats.recorded import with_activation, with_head_count
 from hf_gpt2_port.layouts.importing import grouped
 from hf_gpt2_port.options import PathLike, ReadOptions
 from hf_gpt2_port.sources.addresses import obtain

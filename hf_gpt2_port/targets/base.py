@@ -35,16 +35,13 @@ class Target:
         sizes, settings = checkpoint.sizes, checkpoint.settings
         dtypes = {tensor.dtype for tensor in checkpoint.tensors.values()}
         held = " or ".join(map(dtype_name, self.dtypes))
+        activation, usual_inner = settings.activation_function, 4 * sizes.n_embd
+        must_tie = not self.holds_own_head
         obstacles = {
-            "a head that is not tied to the embedding": LM_HEAD in checkpoint.tensors
-            and not self.holds_own_head,
-            "a classifier's head": checkpoint.is_classifier and not self.holds_own_head,
-            f"an MLP of width {sizes.n_inner}, not {4 * sizes.n_embd}": sizes.n_inner
-            != 4 * sizes.n_embd,
-            f"the activation {settings.activation_function}": canonical(
-                settings.activation_function
-            )
-            not in GELU_FORMS,
+            "a head that is not tied to the embedding": must_tie and LM_HEAD in checkpoint.tensors,
+            "a classifier's head": must_tie and checkpoint.is_classifier,
+            f"an MLP of width {sizes.n_inner}, not {usual_inner}": sizes.n_inner != usual_inner,
+            f"the activation {activation}": canonical(activation) not in GELU_FORMS,
             f"a norm epsilon of {settings.layer_norm_epsilon}": settings.layer_norm_epsilon != 1e-5,
             "another attention scale": not settings.has_usual_attention_scale,
         }
