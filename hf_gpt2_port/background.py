@@ -1,6 +1,5 @@
-"""Work for the cores that importing transformers and writing files leave idle."""
+"""Work for the core that importing transformers and writing files leave idle."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
@@ -14,10 +13,13 @@ Result = TypeVar("Result")
 
 
 class Background:
-    """Jobs start in order. They must import nothing: two threads can deadlock over imports."""
+    """Jobs run in order, one at a time, which bounds their memory.
+
+    They must not touch transformers, whose lazy imports are not safe across threads.
+    """
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) - 1))
+        self._threads = ThreadPoolExecutor(1)
         self._closed = Event()
 
     def start(

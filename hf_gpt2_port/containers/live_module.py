@@ -15,7 +15,7 @@ def module_state(module: nn.Module) -> StateDict:
     if empty := [key for key, tensor in tensors.items() if tensor.is_meta]:
         raise UsageError(f"The module's {empty[0]} is on the meta device. Load its weights first.")
     return StateDict(
-        {key: LazyTensor(tuple(t.shape), t.dtype, t.cpu) for key, t in tensors.items()},
+        {key: LazyTensor(tuple(t.shape), t.dtype, t.detach().cpu) for key, t in tensors.items()},
         modules={name: _described(part) for name, part in module.named_modules()},
     )
 

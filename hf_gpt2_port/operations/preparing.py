@@ -47,6 +47,7 @@ def source_files(
     with ExitStack() as stack:
         stack.enter_context(progress.showing(bool(options.get("progress"))))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
         stack.enter_context(reusing_memory())
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))

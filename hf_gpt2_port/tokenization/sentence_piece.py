@@ -19,7 +19,7 @@ from hf_gpt2_port.tokenization.vocabulary import Vocabulary, added_token, bpe_sp
 
 END_OF_LINE, END_OF_TEXT, WORD_START = "<endofline>", "<endoftext>", "\u2581"
 BPE_MODEL = 2
-NORMAL, UNKNOWN, CONTROL = 1, 2, 3
+NORMAL, CONTROL = 1, 3
 
 
 def looks_like_sentencepiece(path: Path) -> bool:
