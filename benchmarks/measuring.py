@@ -22,13 +22,19 @@ class Cost:
         return f"{self.seconds:.1f} s, {self.megabytes:,} MB"
 
 
-def measure(commands: Mapping[str, Command], output: Path, runs: int) -> dict[str, Cost]:
-    """The commands take turns, so that a slow spell of the machine hits them all alike."""
+def measure(
+    commands: Mapping[str, Command], output: Path, runs: int, rest: float = 0
+) -> dict[str, Cost]:
+    """The commands take turns, so that a slow spell of the machine hits them all alike.
+
+    `rest` is the number of idle seconds before each run.
+    """
     results: dict[str, list[tuple[float, int]]] = {name: [] for name in commands}
     for _ in range(runs):
         for name, command in commands.items():
             output.mkdir()
             os.sync()  # or this run would pay for the last one's writing
+            time.sleep(rest)
             results[name].append(_run(command))
             shutil.rmtree(output)
     return {

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.chart import draw
 from benchmarks.measuring import Command, Cost, measure
-from benchmarks.sources import SIZES, sizes
+from benchmarks.sources import SIZES, ZIP_NAME, sizes
 
 JOBS = Path(__file__).with_name("jobs.py")
 TF_SCRIPT = "transformers.models.gpt2.convert_gpt2_original_tf_checkpoint_to_pytorch"
@@ -26,6 +26,7 @@ SOURCES = {
     "scratch": ["--dtype", "bfloat16"],
     "nanogpt": [],
 }
+OTHER_CONTAINERS = ("safetensors", "hdf5", "msgpack", "llmc", "zip")
 
 
 @dataclass(frozen=True)
@@ -42,31 +43,29 @@ class Bench:
         folder = self.work / kind / size
         command = [sys.executable, "-m", "benchmarks.sources", kind, size, str(folder)]
         subprocess.run(command, check=True, capture_output=True)
-        yield folder
+        yield folder / ZIP_NAME if kind == "zip" else folder
         shutil.rmtree(folder)
 
     def converting(self, folder: Path, *flags: str) -> Command:
-        return [
-            sys.executable,
-            "-m",
-            "hf_gpt2_port",
-            "convert",
-            "-i",
-            folder,
-            "-o",
-            self.output,
-            *flags,
-        ]
+        command = [sys.executable, "-m", "hf_gpt2_port", "convert"]
+        return [*command, "-i", folder, "-o", self.output, *flags]
 
     def measure(self, **commands: Command) -> dict[str, Cost]:
         return measure(commands, self.output, self.runs)
+
+    def measure_rested(self, size: str, **commands: Command) -> dict[str, Cost]:
+        """A virtual machine may hand free memory to its host, and be slow to get it back.
+
+        Without a rest, a small output would fit in what the last run freed, and a large one not.
+        """
+        return measure(commands, self.output, self.runs, rest=4 + 2.5 * _gigabytes(size))
 
 
 def against_baselines(bench: Bench, baselines: str) -> dict[str, dict[str, Cost]]:
     python, out, jobs = sys.executable, bench.output, {}
     with (
         bench.source("transformer-lm", "355M") as run,
-        bench.source("transformers", "355M") as stock,
+        bench.source("safetensors", "355M") as stock,
     ):
         jobs["transformer-lm 355M to Hugging Face"] = bench.measure(
             theirs=[python, JOBS, "usual_script", run / "model.pt", stock, out],
@@ -114,7 +113,7 @@ def at_every_size(
                 commands = {kind: bench.converting(folder, *SOURCES[kind])}
                 if kind == "transformer-lm":  # shows how the machine itself scales
                     commands["cp of the same file"] = ["cp", folder / "model.pt", bench.output]
-                for name, cost in bench.measure(**commands).items():
+                for name, cost in bench.measure_rested(size, **commands).items():
                     rows.setdefault(name, {})[size] = cost
         for name, row in rows.items():
             start_up = row.pop("tiny").seconds
@@ -127,6 +126,13 @@ def at_every_size(
             )
         costs[kind] = rows[kind]
     return costs
+
+
+def other_containers(bench: Bench, kinds: Sequence[str], size: str) -> None:
+    _row("Container", size, is_header=True)
+    for kind in kinds:
+        with bench.source(kind, size) as source:
+            _row(kind, bench.measure_rested(size, ours=bench.converting(source))["ours"])
 
 
 def _gigabytes(size: str) -> float:
@@ -143,6 +149,9 @@ def main() -> None:
     parser.add_argument("--baselines", required=True, help="a Python with benchmarks/baselines.txt")
     parser.add_argument("--sizes", nargs="*", choices=list(SIZES)[1:], default=list(SIZES)[1:])
     parser.add_argument("--sources", nargs="*", choices=list(SOURCES), default=list(SOURCES))
+    parser.add_argument(
+        "--containers", nargs="*", choices=OTHER_CONTAINERS, default=OTHER_CONTAINERS
+    )
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--chart", type=Path, default=Path("build/benchmark.svg"))
     arguments = parser.parse_args()
@@ -151,7 +160,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir="build") as work:
         bench = Bench(Path(work).absolute(), arguments.runs)
         jobs = against_baselines(bench, arguments.baselines)
-        draw(jobs, at_every_size(bench, arguments.sources, arguments.sizes), arguments.chart)
+        if arguments.sources:
+            draw(jobs, at_every_size(bench, arguments.sources, arguments.sizes), arguments.chart)
+        if arguments.containers:
+            other_containers(bench, arguments.containers, "355M")
 
 
 if __name__ == "__main__":

@@ -1,18 +1,23 @@
 """Checkpoints with generated weights: `python -m benchmarks.sources KIND SIZE FOLDER`."""
 
 import json
+import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile
 
+import h5py
+import msgpack
 import numpy as np
 import torch
 
 from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint, Settings, Sizes
 from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.formats import transformer_lm
+from hf_gpt2_port.formats import hf_flax, hf_tf, transformer_lm
 from hf_gpt2_port.sources.reading import with_gpt2_tokenizer
-from hf_gpt2_port.targets import nanogpt, openai_tf, scratch
+from hf_gpt2_port.targets import llmc, nanogpt, openai_tf, scratch
 from hf_gpt2_port.targets.base import state_dict
 from hf_gpt2_port.tensors import LazyTensor
 from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE
@@ -26,6 +31,7 @@ SIZES = {
     "1558M": (1600, 48),
 }
 GERMAN_VOCAB_SIZE = 50000
+ZIP_NAME = "run.zip"
 
 
 def sizes(size: str) -> Sizes:
@@ -80,10 +86,44 @@ def write_nanogpt(checkpoint: Checkpoint, folder: Path) -> None:
     (folder / "weights.pt").unlink()
 
 
-def write_transformers(checkpoint: Checkpoint, folder: Path) -> None:
+def write_safetensors(checkpoint: Checkpoint, folder: Path) -> None:
     from hf_gpt2_port.output.pretrained import save_folder
 
     save_folder(checkpoint, folder, max_shard_size=2**40)
+
+
+def write_hdf5(checkpoint: Checkpoint, folder: Path) -> None:
+    with h5py.File(folder / "tf_model.h5", "w") as file:
+        for name, tensor in hf_tf.LAYOUTS[0].to_native(checkpoint.tensors).items():
+            file[name] = tensor.owned().numpy()
+    _write_config(checkpoint, folder)
+
+
+def write_msgpack(checkpoint: Checkpoint, folder: Path) -> None:
+    tree: dict[str, Any] = {}
+    for name, tensor in hf_flax.LAYOUTS[0].to_native(checkpoint.tensors).items():
+        *parents, leaf = name.split(".")
+        node = tree
+        for key in parents:
+            node = node.setdefault(key, {})
+        array = (tensor.shape, "float32", tensor.owned().numpy().tobytes())
+        node[leaf] = msgpack.ExtType(1, msgpack.packb(array))
+    (folder / "flax_model.msgpack").write_bytes(msgpack.packb(tree))
+    _write_config(checkpoint, folder)
+
+
+def write_zipped(checkpoint: Checkpoint, folder: Path) -> None:
+    run = folder / "run"
+    run.mkdir()
+    write_transformer_lm(checkpoint, run)
+    with ZipFile(folder / ZIP_NAME, "w", ZIP_DEFLATED, compresslevel=1) as archive:
+        for path in run.iterdir():
+            archive.write(path, path.name)
+    shutil.rmtree(run)
+
+
+def _write_config(checkpoint: Checkpoint, folder: Path) -> None:
+    (folder / "config.json").write_text(json.dumps({"n_head": checkpoint.n_head}))
 
 
 WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
@@ -94,7 +134,11 @@ WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
     "openai-tf": write_openai_tf,
     "scratch": write_scratch,
     "nanogpt": write_nanogpt,
-    "transformers": write_transformers,
+    "safetensors": write_safetensors,
+    "hdf5": write_hdf5,
+    "msgpack": write_msgpack,
+    "llmc": lambda checkpoint, folder: llmc.write(checkpoint, folder / "model.bin"),
+    "zip": write_zipped,
 }
 
 if __name__ == "__main__":
