@@ -87,7 +87,7 @@ def write_nanogpt(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def write_safetensors(checkpoint: Checkpoint, folder: Path) -> None:
-    from hf_gpt2_port.output.pretrained import save_folder
+    from hf_gpt2_port.output.saving import save_folder
 
     save_folder(checkpoint, folder, max_shard_size=2**40)
 

@@ -15,7 +15,7 @@ from hf_gpt2_port import progress
 from hf_gpt2_port.background import Background
 from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.operations import writing
-from hf_gpt2_port.output.first_shard import with_first_shard_started
+from hf_gpt2_port.output.shards import with_first_batch_started
 from hf_gpt2_port.sources.reading import read_source
 from tests.support.cases import CASES, contents, refusal
 from tests.support.models import bare_state, saved
@@ -73,7 +73,7 @@ def test_no_thread_outlives_a_conversion_or_a_refusal(tmp_path, out):
     assert workers() <= before
 
 
-def test_only_the_first_shard_is_computed_early_and_it_is_let_go_once_loaded(tmp_path):
+def test_only_the_first_batch_is_computed_early_and_it_is_let_go_once_loaded(tmp_path):
     checkpoint = read_source(CASES["mingpt"].source, SourceFiles(tmp_path), {})
     computed = {}
 
@@ -89,7 +89,7 @@ def test_only_the_first_shard_is_computed_early_and_it_is_let_go_once_loaded(tmp
     size = sum(tensors[name].nbytes for name in names[:5]) + 1
     with Background() as background:
         lazy = checkpoint.with_tensors({n: watched(n, t) for n, t in tensors.items()})
-        started = with_first_shard_started(lazy, size, background)
+        started = with_first_batch_started(lazy, size, background)
         background.start(int).result()
     assert list(computed) == names[:5]
     for name in names[:5]:

@@ -17,14 +17,14 @@ from hf_gpt2_port.operations.preparing import (
 )
 from hf_gpt2_port.options import ModelOptions, PathLike, UploadOptions, parse_size, validate
 from hf_gpt2_port.output.card import CardOptions, starting_card, write_card
-from hf_gpt2_port.output.first_shard import with_first_shard_started
+from hf_gpt2_port.output.shards import with_first_batch_started
 from hf_gpt2_port.output.staging import staged
 from hf_gpt2_port.output.usage import literal, usage
 from hf_gpt2_port.paths import output_path, user_path
 from hf_gpt2_port.report import Report
 from hf_gpt2_port.sources.reading import read_source, with_gpt2_tokenizer
 
-# save_pretrained holds one shard at a time, so this sets the peak memory.
+# No more than this is in memory at once.
 DEFAULT_SHARD_SIZE = "500MB"
 
 
@@ -71,7 +71,7 @@ def convert(
             resolved = resolve(checkpoint, source, options)
             checkpoint = finish(with_gpt2_tokenizer(resolved.checkpoint, files), options)
 
-            to_save = with_first_shard_started(checkpoint, shard_size, background)
+            to_save = with_first_batch_started(checkpoint, shard_size, background)
             expected = background.start(reference.expect, checkpoint, resolved.checkpoint)
             files.start_hashing()
             # Only now, so that a refusal does not wait for transformers to load.

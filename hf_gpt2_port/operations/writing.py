@@ -10,8 +10,9 @@ from hf_gpt2_port import reference
 from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.errors import VerificationError
 from hf_gpt2_port.live.matching import Match
-from hf_gpt2_port.output.pretrained import Model, quiet_transformers, save_folder
+from hf_gpt2_port.output.pretrained import Model, quiet_transformers
 from hf_gpt2_port.output.sampling import sample
+from hf_gpt2_port.output.saving import save_folder
 from hf_gpt2_port.output.staging import Stage
 from hf_gpt2_port.verification import outputs
 from hf_gpt2_port.verification.folder import check_folder

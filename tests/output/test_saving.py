@@ -1,28 +1,37 @@
 import hashlib
 import json
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, pipeline
 
 import hf_gpt2_port
 from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.output.pretrained import save_folder
+from hf_gpt2_port.output.saving import save_folder
+from hf_gpt2_port.output.shards import batches
 from hf_gpt2_port.sources.reading import read_source
-from tests.support.cases import CASES, TOLERANCE, edit_json
+from hf_gpt2_port.tensors import LazyTensor
+from tests.support.cases import CASES, TOLERANCE, contents, edit_json
 from tests.support.models import IDS, book_model, gpt2, saved
 
+INDEX = "model.safetensors.index.json"
 
-def test_save_pretrained_computes_each_tensor_once_and_holds_one_shard(tmp_path, out):
-    """This leans on how transformers saves, so a change there must show here."""
+
+def test_each_tensor_is_computed_once_and_no_more_than_the_shard_size_is_held(tmp_path, out):
     checkpoint = read_source(CASES["openai-tf"].source, SourceFiles(tmp_path), {})
-    shards_written_at_load = []
+    loaded, held = [], []
 
     def watched(tensor):
         def load():
-            shards_written_at_load.append(len(list(out.glob("*.safetensors"))))
-            return tensor.load()
+            values = tensor.owned()
+            loaded.append(weakref.ref(values))
+            held.append(sum(ref().nbytes for ref in loaded if ref() is not None))
+            return values
 
         return replace(tensor, load=load)
 
@@ -31,11 +40,39 @@ def test_save_pretrained_computes_each_tensor_once_and_holds_one_shard(tmp_path,
         out,
         100_000,
     )
-    assert len(shards_written_at_load) == len(checkpoint.tensors)
-    assert (
-        set(shards_written_at_load) == set(range(len(list(out.glob("*.safetensors"))))) > {0, 1, 2}
-    )
+    assert len(loaded) == len(checkpoint.tensors)
+    assert max(held) <= 100_000 < sum(t.nbytes for t in checkpoint.tensors.values()) / 2
     assert CASES["openai-tf"].error(AutoModelForCausalLM.from_pretrained(out)) < TOLERANCE
+
+
+@pytest.mark.parametrize("size", [1, 5_000, 10**9])
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_the_files_are_those_of_one_call_to_save_pretrained(size, is_tied, tmp_path, out):
+    """Apart from which shard a tensor is in."""
+    gpt2(tie_word_embeddings=is_tied).save_pretrained(tmp_path / "in")
+    hf_gpt2_port.convert(tmp_path / "in", out, max_shard_size=size)
+    hf_gpt2_port.load(out).save_pretrained(tmp_path / "stock", max_shard_size=size)
+    ours, stock = contents(out), contents(tmp_path / "stock")
+    assert all(ours[name] == stock[name] for name in stock if "-of-" not in name and name != INDEX)
+    assert (INDEX in ours) == (INDEX in stock) == (size < 10**9)
+    if INDEX in ours:
+        index, stock_index = json.loads(ours[INDEX]), json.loads(stock[INDEX])
+        assert index["metadata"] == stock_index["metadata"]
+        assert index["weight_map"].keys() == stock_index["weight_map"].keys()
+        found = {key: p.name for p in out.glob("*.safetensors") for key in load_file(p)}
+        assert found == index["weight_map"]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(1, 50), min_size=1), st.integers(1, 200))
+def test_batches_keep_every_tensor_in_order_and_within_the_size(lengths, size):
+    tensors = {str(n): LazyTensor.zeros((length,), torch.uint8) for n, length in enumerate(lengths)}
+    plan = batches(tensors, size)
+    assert [name for batch in plan for shard in batch for name in shard] == list(tensors)
+    for batch in plan:
+        held = [tensors[name].nbytes for shard in batch for name in shard]
+        assert all(batch) and (sum(held) <= size or len(held) == 1)
+    assert sum(lengths) > size or plan == [[list(tensors)]]
 
 
 @pytest.mark.parametrize("sharing", ["blocks", "one flat buffer"])
