@@ -72,6 +72,8 @@ class Stage:
             raise OutputError(
                 f"{destination} holds an earlier output. Pass --overwrite to replace it."
             )
+        if not os.access(destination, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
 
     def place(self) -> None:
         self.require_free()  # again: the work may have taken minutes

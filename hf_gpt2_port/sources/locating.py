@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from hf_gpt2_port.sniffing import Kind, refuse_placeholder, sniff
 
 POINTERS = ("checkpoint", "latest_checkpointed_iteration.txt")
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".h5", ".msgpack", ".index")
-IRRELEVANT = re.compile(r"\..*|__MACOSX|__pycache__|node_modules|site-packages")
+IRRELEVANT = re.compile(r"\..*|__MACOSX|__pycache__|node_modules|site-packages|lost\+found")
 BUNDLE_PART = re.compile(r"(.+)\.(meta|data-\d+-of-\d+)")
 SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.(safetensors|bin|h5|msgpack))")
 
@@ -34,7 +34,7 @@ class _Candidate:
 
 
 def locate(path: Path, files: SourceFiles, options: ReadOptions) -> Path:
-    if not os.path.exists(path):  # noqa: PTH110  (Path's own raises on a name that is too long)
+    if not _exists(path):
         if index := beside(path, f"{path.name}.index"):
             return index
         raise CheckpointError(
@@ -56,6 +56,16 @@ def locate(path: Path, files: SourceFiles, options: ReadOptions) -> Path:
     return _search(folder, path, files, options)
 
 
+def _exists(path: Path) -> bool:
+    try:
+        path.stat()
+    except PermissionError:
+        raise
+    except (OSError, ValueError):  # also for a name that no file can have
+        return False
+    return True
+
+
 def _entry_file(path: Path) -> Path:
     """For one of a checkpoint's several files, the one that lists the others."""
     if part := BUNDLE_PART.fullmatch(path.name):
@@ -69,7 +79,8 @@ def _entry_file(path: Path) -> Path:
 
 def _search(folder: Path, shown: Path, files: SourceFiles, options: ReadOptions) -> Path:
     """A checkpoint in the folder itself comes before any further down, and ours come last."""
-    paths = list(dict.fromkeys(_entry_file(path) for path in _walk(folder)))
+    closed: list[OSError] = []
+    paths = list(dict.fromkeys(_entry_file(path) for path in _walk(folder, closed.append)))
     if any(path.suffix == ".distcp" or path.name == "common.pt" for path in paths):
         raise detection.distributed(shown)
     ours = {p for p in {path.parent for path in paths} if p != folder and record.read_record(p)}
@@ -80,10 +91,11 @@ def _search(folder: Path, shown: Path, files: SourceFiles, options: ReadOptions)
     ]
     others: list[Path] = []
     for tier in tiers:
+        if closed and tier is not tiers[0]:  # the latest checkpoint could be in there
+            raise closed[0]
         latest = _latest_of_each_run([_candidate(path, folder) for path in tier])
-        # A trainer's own file counts even if damaged, or an older one would stand in unnoticed.
-        found = [c.path for c in latest if c.convention or _is_model(c.path, files, options)]
-        if len({path.resolve() for path in found}) == 1:  # latest.pt may be a link to the other
+        found = _models(latest, files, options)
+        if len(set(map(os.path.realpath, found))) == 1:  # latest.pt may be a link to the other
             return found[0]
         if found:
             names = some([str(path.relative_to(folder)) for path in found], 12)
@@ -93,14 +105,16 @@ def _search(folder: Path, shown: Path, files: SourceFiles, options: ReadOptions)
         return max(others, key=lambda path: path.stat().st_size if path.exists() else 0)
     if (folder / "data.pkl").is_file():
         raise CheckpointError(f"{shown} is an unzipped torch file. Zip the folder and pass that.")
-    packed = [path.name for path in paths if path.exists() and sniff(path) in (Kind.TAR, Kind.ZIP)]
+    packed = [
+        path.name for path in paths if _is_readable(path) and sniff(path) in (Kind.TAR, Kind.ZIP)
+    ]
     hint = f"Pass {packed[0]} itself." if packed else "Pass the folder that the trainer saved to."
     raise CheckpointError(f"There is no checkpoint in {shown}. {hint}")
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def _walk(folder: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
     seen, count = set(), 0
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=on_error, followlinks=True):
         here = Path(parent)
         is_new = here.resolve() not in seen
         seen.add(here.resolve())
@@ -113,7 +127,7 @@ def _walk(folder: Path) -> Iterator[Path]:
                 "Pass the checkpoint, or its own folder."
             )
         paths = (here / name for name in sorted(names) if is_new and not IRRELEVANT.fullmatch(name))
-        yield from (path for path in paths if path.is_file() and os.access(path, os.R_OK))
+        yield from (path for path in paths if path.is_file() or not path.exists())  # a broken link
 
 
 def _candidate(path: Path, folder: Path) -> _Candidate:
@@ -136,6 +150,22 @@ def _latest_of_each_run(candidates: list[_Candidate]) -> list[_Candidate]:
     for candidate in [*current, *(c for c in candidates if c.run[:2] not in settled)]:
         runs.setdefault(candidate.run, []).append(candidate)
     return [max(run, key=lambda candidate: candidate.rank) for run in runs.values()]
+
+
+def _models(candidates: list[_Candidate], files: SourceFiles, options: ReadOptions) -> list[Path]:
+    """One that is damaged or unreadable can count, or an older one would stand in unnoticed."""
+    has_convention = any(candidate.convention for candidate in candidates)
+
+    def could_be(path: Path) -> bool:
+        if _is_readable(path):
+            return _is_model(path, files, options)
+        return not has_convention and path.is_file() and path.suffix.lower() in WEIGHT_SUFFIXES
+
+    return [c.path for c in candidates if c.convention or could_be(c.path)]
+
+
+def _is_readable(path: Path) -> bool:
+    return os.access(path, os.R_OK)
 
 
 def _is_model(path: Path, files: SourceFiles, options: ReadOptions) -> bool:
