@@ -9,7 +9,6 @@ import mmap
 import shutil
 import struct
 import tempfile
-import zlib
 from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path, PurePosixPath
@@ -18,6 +17,7 @@ from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
 import torch
 from torch import Tensor
+from zlib_ng.zlib_ng import crc32  # three times as fast as zlib's, and writing waits for it
 
 from hf_gpt2_port import limits, progress
 from hf_gpt2_port.containers import archives
@@ -162,7 +162,7 @@ def read_zip(path: Path, files: SourceFiles) -> Contents:
         has_checksums = any(info.CRC for info in infos.values())
 
         def is_intact(member: PurePosixPath) -> bool:
-            return not has_checksums or zlib.crc32(data[member]) == infos[member].CRC
+            return not has_checksums or crc32(data[member]) == infos[member].CRC
 
         limits.enforce(path, "bytes of pickle", len(data[pickled]), limits.PICKLE_BYTES)
         if not is_intact(pickled):
