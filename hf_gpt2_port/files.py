@@ -5,6 +5,7 @@ import json
 import mmap
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +80,7 @@ class SourceFiles:
     def start_hashing(self) -> None:
         for path in self._stamps:
             if self._background and path not in self._digests:
-                self._digests[path] = self._background.start(_sha256, path)
+                self._digests[path] = self._background.start_aside(partial(_sha256, path))
 
     def describe(self) -> list[dict[str, Any]]:
         """Without folders, which could give away a user's name."""

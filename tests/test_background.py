@@ -43,7 +43,16 @@ def test_a_failed_checksum_is_named_before_anything_that_it_causes(
         hf_gpt2_port.export(path, out, to="scratch", **options)
 
 
-def test_leaving_stops_the_running_job_and_drops_the_rest():
+def test_a_job_aside_does_not_wait_for_the_others():
+    done = threading.Event()
+    with Background() as background:
+        waiting = background.start(done.wait, timeout=60)
+        background.start_aside(done.set)
+        assert waiting.result()
+
+
+@pytest.mark.parametrize("start", [Background.start, Background.start_aside])
+def test_leaving_stops_the_running_job_and_drops_the_rest(start):
     class Endless:
         def __len__(self):
             return 1
@@ -58,7 +67,7 @@ def test_leaving_stops_the_running_job_and_drops_the_rest():
             running.set()
 
     with Background() as background:
-        first, second = background.start(endless), background.start(endless)
+        first, second = start(background, endless), start(background, endless)
         running.wait()
     assert isinstance(first.exception(), CancelledError) and second.cancelled()
 

@@ -73,10 +73,10 @@ def convert(
 
             to_save = with_first_batch_started(checkpoint, shard_size, background)
             expected = background.start(reference.expect, checkpoint, resolved.checkpoint)
-            files.start_hashing()
             # Only now, so that a refusal does not wait for transformers to load.
             from hf_gpt2_port.operations.writing import write_and_verify
 
+            files.start_hashing()  # any earlier, it would slow that import on two cores
             files.require_intact()
             measured, sample = write_and_verify(
                 to_save, expected, resolved.match, stage, shard_size, prompt
