@@ -23,7 +23,7 @@ class Cost:
 
 
 def measure(
-    commands: Mapping[str, Command], output: Path, runs: int, rest: float = 0
+    commands: Mapping[str, Command], output: Path, runs: int, rest: float
 ) -> dict[str, Cost]:
     """The commands take turns, so that a slow spell of the machine hits them all alike.
 

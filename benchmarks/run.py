@@ -50,13 +50,10 @@ class Bench:
         command = [sys.executable, "-m", "hf_gpt2_port", "convert"]
         return [*command, "-i", folder, "-o", self.output, *flags]
 
-    def measure(self, **commands: Command) -> dict[str, Cost]:
-        return measure(commands, self.output, self.runs)
-
-    def measure_rested(self, size: str, **commands: Command) -> dict[str, Cost]:
+    def measure(self, size: str, **commands: Command) -> dict[str, Cost]:
         """A virtual machine may hand free memory to its host, and be slow to get it back.
 
-        Without a rest, a small output would fit in what the last run freed, and a large one not.
+        Without a rest, a run would gain from whatever the one before it freed.
         """
         return measure(commands, self.output, self.runs, rest=4 + 2.5 * _gigabytes(size))
 
@@ -68,6 +65,7 @@ def against_baselines(bench: Bench, baselines: str) -> dict[str, dict[str, Cost]
         bench.source("safetensors", "355M") as stock,
     ):
         jobs["transformer-lm 355M to Hugging Face"] = bench.measure(
+            "355M",
             theirs=[python, JOBS, "usual_script", run / "model.pt", stock, out],
             ours=bench.converting(run),
             floor=[python, JOBS, "floor", run / "model.pt", out],
@@ -82,11 +80,13 @@ def against_baselines(bench: Bench, baselines: str) -> dict[str, dict[str, Cost]
             str(out),
         ]
         jobs["OpenAI 124M to Hugging Face"] = bench.measure(
+            "124M",
             theirs=[baselines, *script],
             ours=bench.converting(release),
             floor=[python, JOBS, "floor", release / "model.ckpt.data-00000-of-00001", out],
         )
         loaders = bench.measure(
+            "124M",
             theirs=[baselines, JOBS, "books_loader", release],
             ours=[python, JOBS, "our_loader", release],
             direct=[python, JOBS, "from_checkpoint", release],
@@ -113,7 +113,7 @@ def at_every_size(
                 commands = {kind: bench.converting(folder, *SOURCES[kind])}
                 if kind == "transformer-lm":  # shows how the machine itself scales
                     commands["cp of the same file"] = ["cp", folder / "model.pt", bench.output]
-                for name, cost in bench.measure_rested(size, **commands).items():
+                for name, cost in bench.measure(size, **commands).items():
                     rows.setdefault(name, {})[size] = cost
         for name, row in rows.items():
             start_up = row.pop("tiny").seconds
@@ -132,7 +132,7 @@ def other_containers(bench: Bench, kinds: Sequence[str], size: str) -> None:
     _row("Container", size, is_header=True)
     for kind in kinds:
         with bench.source(kind, size) as source:
-            _row(kind, bench.measure_rested(size, ours=bench.converting(source))["ours"])
+            _row(kind, bench.measure(size, ours=bench.converting(source))["ours"])
 
 
 def _gigabytes(size: str) -> float:
