@@ -12,6 +12,7 @@ from typing import Any
 from hf_gpt2_port import limits, progress
 from hf_gpt2_port.background import Background
 from hf_gpt2_port.errors import CheckpointError, damaged
+from hf_gpt2_port.paths import stamp
 from hf_gpt2_port.sniffing import refuse_placeholder
 
 # Large, because after each chunk the hashing thread has to wait for the GIL.
@@ -38,7 +39,7 @@ class SourceFiles:
     def use(self, path: Path) -> Path:
         if not path.is_file():
             raise CheckpointError(f"{path} is missing. Copy it there from the original checkpoint.")
-        self._stamps.setdefault(path, _stamp(path))
+        self._stamps.setdefault(path, stamp(path))
         refuse_placeholder(path)
         return path
 
@@ -100,8 +101,8 @@ class SourceFiles:
     def require_intact(self) -> None:
         """That they have not changed since they were first read, and pass their checksums."""
         wait(self._checks)
-        for path, stamp in self._stamps.items():
-            if not path.exists() or _stamp(path) != stamp:
+        for path, first in self._stamps.items():
+            if not path.exists() or stamp(path) != first:
                 raise CheckpointError(
                     f"{path} changed while it was being read. "
                     "If a trainer is still saving there, work on a copy."
@@ -124,8 +125,3 @@ def _sha256(path: Path) -> str:
     for start in progress.track(range(0, len(data), HASH_CHUNK), "Hashing", "chunk"):
         digest.update(data[start : start + HASH_CHUNK])
     return digest.hexdigest()
-
-
-def _stamp(path: Path) -> tuple[int, int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ino

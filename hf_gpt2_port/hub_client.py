@@ -2,17 +2,17 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import httpx2
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import (
     are_progress_bars_disabled,
     disable_progress_bars,
-    enable_progress_bars,
+    progress_bar_states,
 )
 
-from hf_gpt2_port import progress
+from hf_gpt2_port import host, progress
 from hf_gpt2_port.errors import DISK_TROUBLE, NetworkError, PortError, UsageError
 
 LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN."
@@ -27,17 +27,10 @@ ADVICE = {
 
 @contextmanager
 def talking_to_hub(goal: str) -> Iterator[None]:
-    """The library's messages and logs can quote headers and signed URLs, so none is passed on."""
-    logger = logging.getLogger("huggingface_hub")
-    level, hide_bars = (
-        logger.level,
-        not progress.is_shown() and not are_progress_bars_disabled(),
-    )
-    logger.setLevel(logging.CRITICAL)
-    if hide_bars:
-        disable_progress_bars()
+    """Turn the client's errors into ours. Its own can quote headers and signed URLs."""
     try:
-        yield
+        with _without_logs(), nullcontext() if progress.is_shown() else _without_bars():
+            yield
     except errors.HFValidationError as error:
         raise UsageError(f"Cannot {goal}: {error}") from None
     except PortError:
@@ -46,10 +39,25 @@ def talking_to_hub(goal: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno in DISK_TROUBLE:
             raise
         raise NetworkError(f"Could not {goal}: {_explain(error)}") from None
-    finally:
-        logger.setLevel(level)
-        if hide_bars:
-            enable_progress_bars()
+
+
+@host.shared
+def _without_logs() -> Iterator[None]:
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    yield
+    logger.setLevel(level)
+
+
+@host.shared
+def _without_bars() -> Iterator[None]:
+    before = dict(progress_bar_states)  # a caller may have switched single groups
+    if not are_progress_bars_disabled():
+        disable_progress_bars()
+    yield
+    progress_bar_states.clear()
+    progress_bar_states.update(before)
 
 
 def _explain(error: BaseException) -> str:

@@ -1,15 +1,17 @@
-"""Memory for short-lived tensors, and copies into it."""
+"""Memory for short-lived tensors, copies into it, and modules that are built without any."""
 
 import math
 import mmap
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from threading import Lock
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 SMALL = 2**20
 # What may lie unused while more is mapped. It covers the matrices of one block at any size.
@@ -63,6 +65,24 @@ def dense(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous():
         return tensor
     return copy_into(allocate(tensor.shape, tensor.dtype), tensor)
+
+
+@contextmanager
+def on_meta_device() -> Iterator[None]:
+    """Build modules with no memory and no initial values, in this thread alone."""
+    with torch.device("meta"), _NoInitialising():
+        yield
+
+
+class _NoInitialising(TorchFunctionMode):
+    """The meta device has nothing to fill in, and trying makes torch import its compiler."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(func, "__module__", None) == "torch.nn.init" or func is Tensor.triu_:
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
 
 
 def _reused(size: int, free: list[mmap.mmap]) -> mmap.mmap | None:

@@ -12,6 +12,12 @@ def beside(path: Path, name: str) -> Path | None:
     return next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113
 
 
+def stamp(path: Path) -> tuple[int, int, int]:
+    """Return what changes whenever the file is written to or replaced."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
 def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111  (Path's own raises on an unknown ~name)
 

@@ -37,8 +37,12 @@ def is_shown() -> bool:
     return _wanted.get() and sys.stderr.isatty()
 
 
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # or even a hidden bar starts a thread that never ends
+
+
 def bar(label: str, total: int | None, *, unit: str = "B", done: int = 0) -> "tqdm[NoReturn]":
-    return tqdm(
+    return _Bar(
         desc=label,
         total=total,
         initial=done,

@@ -158,6 +158,27 @@ def test_an_error_is_one_message_with_no_control_codes(cli, tmp_path, out):
     assert stderr.startswith(f"error: {path}") and stderr.count("\n") == 1 and "\x1b" not in stderr
 
 
+def test_a_second_input_is_refused(cli, out, capfd):
+    with pytest.raises(SystemExit, match="2"):
+        cli("convert", "-i", SOURCE, "--input", CASES["mingpt"].source, "-o", out)
+    assert "takes one" in capfd.readouterr().err and not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("step", "said"), [("_flush", "earlier output is intact"), ("shutil.rmtree", "new output")]
+)
+def test_ctrl_c_says_which_output_is_there(step, said, cli, out, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    cli("convert", "-i", CASES["mingpt"].source, "-o", out)
+    with monkeypatch.context() as patch:
+        patch.setattr(f"hf_gpt2_port.output.staging.{step}", interrupt)
+        status, _, stderr = cli("convert", "-i", SOURCE, "-o", out, "--overwrite")
+    assert status == 130 and said in stderr
+    CASES["mingpt" if "earlier" in said else "transformer-lm"].assert_loads_from(out)
+
+
 def test_ctrl_c_says_what_happened(cli, out, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

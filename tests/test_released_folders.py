@@ -1,5 +1,6 @@
 """A folder that a release wrote stays usable. tests/released has one for each format version."""
 
+import os
 import shutil
 
 import pytest
@@ -13,7 +14,10 @@ CASE = CASES["mingpt"]
 
 @pytest.fixture(params=range(1, record.VERSION + 1))
 def stored(request, out):
-    return shutil.copytree(ROOT / "tests" / "released" / f"format-{request.param}", out)
+    shutil.copytree(ROOT / "tests" / "released" / f"format-{request.param}", out)
+    for path in out.iterdir():  # git does not keep the order in which they were written
+        os.utime(path, (1e9, 1e9 + (path.name == record.NAME)))
+    return out
 
 
 def test_it_loads_and_verifies(stored):
@@ -29,6 +33,15 @@ def test_all_of_it_would_be_pushed(stored):
 def test_it_can_be_overwritten(stored):
     written = hf_gpt2_port.convert(CASE.source, stored, overwrite=True).files
     assert set(written) == {path.name for path in stored.iterdir()}
+
+
+def test_once_changed_it_is_neither_replaced_nor_vouched_for(stored):
+    edit_json(stored / "config.json", resid_pdrop=0.3)
+    assert "changed since this tool wrote them: config.json." in refusal(
+        CASE.source, stored, overwrite=True
+    )
+    upload = hf_gpt2_port.push(stored, "me/model", dry_run=True)
+    assert upload.changed == ["config.json"] and record.NAME not in upload.files
 
 
 def test_one_from_a_later_release_is_left_alone(stored):

@@ -11,6 +11,8 @@ import hf_gpt2_port
 from hf_gpt2_port.cli.parser import build_parser
 from hf_gpt2_port.cli.process import take_over_process
 from hf_gpt2_port.errors import PortError, VerificationError
+from hf_gpt2_port.paths import stamp, user_path
+from hf_gpt2_port.record import NAME as RECORD
 
 INTERRUPTED = 130
 
@@ -25,6 +27,31 @@ def run(command: str | None = None) -> NoReturn:
 def main(arguments: Sequence[str]) -> int:
     options = vars(build_parser().parse_args(arguments or ["--help"]))
     command, as_json = options.pop("command"), options.pop("json", False)
+    output = options["output"] if command in ("convert", "export") else None
+    before = _identity(output)
+    try:
+        return _answer(command, options, as_json)
+    except KeyboardInterrupt:
+        # The disk is asked, since an interrupt can come between any two steps.
+        if output is None:
+            _print("Interrupted.", sys.stderr)
+        elif _identity(output) == before:
+            _print("Interrupted. Any earlier output is intact.", sys.stderr)
+        else:
+            _print(f"Interrupted, but the new output is in place: {output}", sys.stderr)
+        return INTERRUPTED
+
+
+def _identity(output: str | None) -> object:
+    """Return what differs for each output that has stood at this path."""
+    with suppress(OSError, ValueError):
+        if output:
+            path = user_path(output)
+            return stamp(path / RECORD if path.is_dir() else path)
+    return None
+
+
+def _answer(command: str, options: dict[str, Any], as_json: bool) -> int:
     try:
         result = _call(command, options)
     except PortError as error:
@@ -37,9 +64,6 @@ def main(arguments: Sequence[str]) -> int:
         elif not as_json:
             _print(str(error))
         return 1
-    except KeyboardInterrupt:
-        _print("Interrupted. Any earlier output is intact.", sys.stderr)
-        return INTERRUPTED
     if as_json:
         _print(json.dumps({"ok": True, **result.to_dict()}, indent=2))
     else:

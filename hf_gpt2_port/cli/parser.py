@@ -1,6 +1,7 @@
 """The command line's arguments. Each has the name of the Python function's keyword."""
 
-from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
+from argparse import SUPPRESS, Action, ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from typing import Any
 
 from hf_gpt2_port import __version__
 from hf_gpt2_port.options import DTYPES, EXPORT_TARGETS, FORMAT_NAMES
@@ -12,6 +13,18 @@ EXAMPLES = """examples:
   gpt2-port verify -i run/ out/
   gpt2-port export -i hf:openai-community/gpt2 --to nanogpt -o out-gpt2/
   gpt2-port push out/ me/my-gpt2"""
+
+
+class _Once(Action):
+    """Refuses a second value, where argparse would silently keep the last."""
+
+    def __call__(
+        self, parser: ArgumentParser, given: Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        if self.dest in given:
+            first = getattr(given, self.dest)
+            parser.error(f"{flag} takes one {self.metavar}, but got {first!r} and {value!r}")
+        setattr(given, self.dest, value)
 
 
 def build_parser() -> ArgumentParser:
@@ -106,13 +119,21 @@ def _push(parser: ArgumentParser) -> None:
 
 def _input(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "-i", "--input", dest="source", required=True, metavar="CKPT", help=SOURCE_HELP
+        "-i",
+        "--input",
+        dest="source",
+        action=_Once,
+        required=True,
+        metavar="CKPT",
+        help=SOURCE_HELP,
     )
 
 
 def _input_and_output(parser: ArgumentParser) -> None:
     _input(parser)
-    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the folder to write")
+    parser.add_argument(
+        "-o", "--output", action=_Once, required=True, metavar="OUT", help="the folder to write"
+    )
     parser.add_argument(
         "--overwrite", action="store_true", help="replace an earlier output of this tool"
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hf_gpt2_port import limits
+from hf_gpt2_port import host, limits
 from hf_gpt2_port.errors import damaged
 from hf_gpt2_port.tensors import LazyTensor
 
@@ -50,7 +50,7 @@ def view(
         raise damaged(file, f"it is truncated, with {len(buffer):,} bytes of at least {end:,}")
     if count == 0:
         return LazyTensor.of(torch.empty(tuple(shape), dtype=dtype))
-    with warnings.catch_warnings():
+    with host.patching, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")  # nor do we write
         flat = torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset)
     return LazyTensor.of(flat.view(tuple(shape)))

@@ -18,7 +18,6 @@ from hf_gpt2_port.transforms.heads import divisors, unknown_head_count
 
 # Of the largest output. Both sides run in float64, but a module's constants may be float32.
 RELATIVE_TOLERANCE = 1e-6
-LONGEST_INPUT = 1024
 ROUNDS = 3
 SETTINGS: dict[str, list[Any]] = {
     "activation_function": list(ACTIVATIONS),
@@ -101,7 +100,7 @@ def match_module(module: nn.Module, checkpoint: Checkpoint, options: ReadOptions
 
 
 def _samples(module: nn.Module, checkpoint: Checkpoint) -> list[Sample]:
-    """A short input, and a long one, on which windows and position tricks would show."""
+    """Run a short input, and one that fills the context, where a window would show."""
     padding = checkpoint.config.get("pad_token_id", -1)  # where a classifier would stop reading
 
     def sample(ids: Tensor) -> Sample:
@@ -109,7 +108,7 @@ def _samples(module: nn.Module, checkpoint: Checkpoint) -> list[Sample]:
         return Sample(ids, *run_module(module, ids))
 
     short = reference.repeated_ids(checkpoint)
-    length = min(checkpoint.sizes.n_positions, LONGEST_INPUT)
+    length = checkpoint.sizes.n_positions
     samples = [sample(short), sample(reference.random_ids(checkpoint, length, seed=1))]
     if samples[0].output.shape[1] < short.shape[1]:  # nanoGPT returns only the last position
         samples += [sample(short[:, :end]) for end in (1, 2, 5, 11) if end < short.shape[1]]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from hf_gpt2_port import host
 from hf_gpt2_port.errors import UsageError
 
 OUTPUT_NAMES = ("logits", "last_hidden_state")
@@ -36,6 +37,7 @@ def run_module(module: nn.Module, ids: Tensor) -> tuple[str, Tensor]:
         module = module.module
     try:
         with (
+            host.patching,  # the compiler's stance is the whole process's
             _left_as_it_was(module),
             torch.no_grad(),
             torch.compiler.set_stance("force_eager"),
@@ -45,7 +47,7 @@ def run_module(module: nn.Module, ids: Tensor) -> tuple[str, Tensor]:
     except Exception as error:
         raise UsageError(
             f"The module could not be run on a batch of token ids ({type(error).__name__}: "
-            f"{error}). Give it a forward(ids), or save its state dict and convert that file."
+            f"{error}). Wrap it in a module whose forward(ids) makes the call that it needs."
         ) from error
     for name, output in _outputs(result):
         if isinstance(output, Tensor) and output.ndim in (2, 3) and output.is_floating_point():
@@ -74,8 +76,7 @@ def _left_as_it_was(module: nn.Module) -> Iterator[None]:
     saved = [(part, dict(vars(part)), dict(part._buffers)) for part in module.modules()]
     try:
         module.eval()
-        with torch.random.fork_rng(devices=[]):
-            yield
+        yield
     finally:
         for part, attributes, buffers in saved:
             for current, before in ((vars(part), attributes), (part._buffers, buffers)):

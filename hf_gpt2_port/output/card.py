@@ -20,6 +20,7 @@ from hf_gpt2_port.report import Report, checks_in_words, model_in_words, tokeniz
 
 TAGS = ["gpt2", "hf-gpt2-port"]
 START, END = "<!-- hf-gpt2-port: start -->", "<!-- hf-gpt2-port: end -->"
+VERIFIED = "### What was verified"
 WHERE = 'model_id = "."  # this folder, or its name on the Hub'
 HEADINGS = {
     "steps": "What the conversion did",
@@ -84,6 +85,17 @@ def write_card(card: ModelCard, checkpoint: Checkpoint, report: Report, folder: 
     (folder / CARD).write_text(card.content, encoding="utf-8", newline="\n")
 
 
+def without_our_claims(card: bytes, where: object) -> bytes:
+    """Return a card with the user's own part alone. Bytes, since that part is left as it is."""
+    card, sections = re.subn(rf"{START}.*?{END}".encode(), b"", card, flags=re.DOTALL)
+    if not sections and VERIFIED.encode() in card and TAGS[-1].encode() in card:
+        raise UsageError(
+            f"{where} describes a conversion that these files no longer match, and its start and "
+            "end marks are gone. Delete that part of it."
+        )
+    return re.sub(rf"(?m)^- {TAGS[-1]}\r?\n".encode(), b"", card)
+
+
 def _section(checkpoint: Checkpoint, report: Report) -> str:
     example = f"{WHERE}\n{usage(checkpoint, 'model_id')}"
     files = [
@@ -106,7 +118,7 @@ def _section(checkpoint: Checkpoint, report: Report) -> str:
             for key, title in HEADINGS.items()
             if (lines := getattr(report, key))
         ),
-        f"### What was verified\n\n{_bullets(checks_in_words(report.verification))}",
+        f"{VERIFIED}\n\n{_bullets(checks_in_words(report.verification))}",
         "The comparison with the module's own forward pass also covers the mapping of its tensors."
         if "module_error" in report.verification
         else "These checks prove the writing. Both sides of them share the table that maps the "

@@ -1,9 +1,8 @@
 """A Checkpoint as transformers' config and model."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from logging import ERROR
 
-from accelerate import init_empty_weights
 from torch import Tensor
 from transformers import (
     GenerationConfig,
@@ -11,11 +10,12 @@ from transformers import (
     GPT2ForSequenceClassification,
     GPT2LMHeadModel,
 )
-from transformers.initialization import no_init_weights
 from transformers.utils import logging
 
+from hf_gpt2_port import host
 from hf_gpt2_port.checkpoint import EMBEDDING, LM_HEAD, Checkpoint, stored_name
 from hf_gpt2_port.errors import PortError, some
+from hf_gpt2_port.memory import on_meta_device
 from hf_gpt2_port.output.configs import generation_entries, model_entries
 
 Model = GPT2LMHeadModel | GPT2ForSequenceClassification
@@ -27,7 +27,7 @@ def model_class(checkpoint: Checkpoint) -> type[Model]:
 
 def build_model(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Model:
     """The model takes `tensors` as they are: nothing is initialised or copied."""
-    with init_empty_weights(), no_init_weights():
+    with host.patching, on_meta_device():
         model = model_class(checkpoint)(GPT2Config(**model_entries(checkpoint)))
     state = {stored_name(name): tensor for name, tensor in tensors.items()}
     result = model.load_state_dict(state, strict=False, assign=True)
@@ -38,21 +38,21 @@ def build_model(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Model:
             f"This version of transformers has other GPT-2 tensors than expected: "
             f"{some([*missing, *result.unexpected_keys])}. Install one that setup.cfg allows."
         )
-    model.tie_weights()
+    with host.patching:  # from_pretrained, on another thread, turns tying off
+        model.tie_weights()
     if not checkpoint.is_classifier:
         model.generation_config = GenerationConfig(**generation_entries(checkpoint))
     model.train(False)
     return model
 
 
-@contextmanager
+@host.shared
 def quiet_transformers() -> Iterator[None]:
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
+    """Turn off the logs and progress bars of transformers."""
+    logger = logging.get_logger()
+    level = logger.level
+    logger.setLevel(ERROR)
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    yield
+    logging.set_tqdm_hook(hook)
+    logger.setLevel(level)

@@ -3,11 +3,15 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.tokenization.vocabulary import CHARACTERS
 
 NEW_TOKENS = 40
+TOP_K = 50
+TEMPERATURE = 0.7
+KEPT_SETTINGS = ("eos_token_id", "pad_token_id", "suppress_tokens")
 
 
 def sample(checkpoint: Checkpoint, model: Any, tokenizer: Any | None, prompt: str) -> str:
@@ -31,13 +35,26 @@ def sample(checkpoint: Checkpoint, model: Any, tokenizer: Any | None, prompt: st
         return f"{prompt} -> {checkpoint.config['id2label'][label]}"
     if len(ids) >= context:
         return f"(none, since the prompt fills the context of {context} tokens)"
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        generated = model.generate(
-            torch.tensor([ids]),
-            attention_mask=torch.ones(1, len(ids), dtype=torch.long),
-            max_new_tokens=min(NEW_TOKENS, context - len(ids)),
-            do_sample=True,
-            temperature=0.7,
-        )
-    return str(tokenizer.decode(generated[0], skip_special_tokens=True))
+    continued = _continued(model, ids, min(len(ids) + NEW_TOKENS, context))
+    return str(tokenizer.decode(continued, skip_special_tokens=True))
+
+
+def _continued(model: Any, ids: list[int], length: int) -> list[int]:
+    """Sample up to `length` ids, without drawing from the caller's random numbers."""
+    generator, own = torch.Generator().manual_seed(0), model.generation_config
+
+    def with_noise(_: Tensor, logits: Tensor) -> Tensor:
+        # Taking the best after Gumbel noise is sampling.
+        noise = torch.empty_like(logits).exponential_(generator=generator).log()
+        worst = logits.topk(min(TOP_K, logits.shape[-1])).values[:, -1:]
+        return (logits / TEMPERATURE - noise).masked_fill(logits < worst, -torch.inf)
+
+    # The source's own settings could ask for beams, or for code from the Hub.
+    model.generation_config = type(own)(**{key: getattr(own, key) for key in KEPT_SETTINGS})
+    generated: Tensor = model.generate(
+        torch.tensor([ids]),
+        attention_mask=torch.ones(1, len(ids), dtype=torch.long),
+        max_new_tokens=length - len(ids),
+        logits_processor=[with_noise],
+    )
+    return generated[0].tolist()

@@ -7,10 +7,11 @@ moment, `old` (the output being replaced). Whatever a killed run leaves there, t
 import errno
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import Timeout
@@ -18,19 +19,25 @@ from filelock import Timeout
 from hf_gpt2_port import record
 from hf_gpt2_port.errors import OutputError, some
 from hf_gpt2_port.locking import locked
+from hf_gpt2_port.paths import stamp
 
 WORK = ".gpt2-port-work"
 # transformers takes a folder without this file for no model at all.
 MARKER = "config.json"
+# What file managers and notebooks leave in any folder. It blocks nothing, and stays.
+BYSTANDERS = re.compile(r"\.DS_Store|\._.+|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stage:
     destination: Path
     work: Path
     overwrite: bool
     # The output is one file, which is built as `folder / destination.name`.
     is_file: bool
+    is_placed: bool = False
+    # The earlier output's files that are known to be unchanged, so that each is read only once.
+    _unchanged: set[tuple[str, tuple[int, int, int]]] = field(default_factory=set)
 
     @property
     def folder(self) -> Path:
@@ -45,7 +52,7 @@ class Stage:
         return self.work.parent == self.destination
 
     def require_free(self, inputs: Iterable[Path] = ()) -> None:
-        """Refuse unless all that would be replaced is an earlier output of ours."""
+        """Refuse unless all that would be replaced is an earlier output, just as we wrote it."""
         destination = self.destination
         if os.path.lexists(destination) and (self.is_file or not destination.is_dir()):
             raise OutputError(f"{destination} already exists. Move it, or choose another --output.")
@@ -60,20 +67,30 @@ class Stage:
                     f"{destination} holds the input, {path}, which is never changed. "
                     "Choose another --output."
                 )
-        ours = (record.read_record(destination) or {}).get("files", [])
-        if foreign := [
-            name for name in present if name not in ours or (destination / name).is_dir()
-        ]:
-            raise OutputError(
-                f"{destination} holds files that this tool did not write: {some(foreign)}. Not "
-                "even --overwrite replaces those. Move them, or choose another --output."
-            )
+        self._require_ours(present)
         if not self.overwrite:
             raise OutputError(
                 f"{destination} holds an earlier output. Pass --overwrite to replace it."
             )
         if not os.access(destination, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+    def _require_ours(self, names: list[str]) -> None:
+        folder = self.destination
+        written = record.read_record(folder) or {"files": []}
+        if foreign := [n for n in names if n not in written["files"] or not (folder / n).is_file()]:
+            raise OutputError(
+                f"{folder} holds files that this tool did not write: {some(foreign)}. Not "
+                "even --overwrite replaces those. Move them, or choose another --output."
+            )
+        unseen = {(name, stamp(folder / name)) for name in names} - self._unchanged
+        if changed := sorted(n for n, _ in unseen if record.has_changed(folder, written, n)):
+            raise OutputError(
+                f"{folder} holds files that have changed since this tool wrote them: "
+                f"{some(changed)}. Not even --overwrite replaces those. Move them, or choose "
+                "another --output."
+            )
+        self._unchanged |= unseen
 
     def place(self) -> None:
         self.require_free()  # again: the work may have taken minutes
@@ -93,6 +110,7 @@ class Stage:
             (self.work / "listing").write_text(json.dumps(_names(self.folder)))
             (self.work / "listing").rename(self.work / "incoming")
             _move(_marker_last(self.folder), self.folder, self.destination)
+        self.is_placed = True
 
     def tidy(self) -> None:
         """Undo a placing that did not finish, then empty the work folder."""
@@ -106,6 +124,10 @@ class Stage:
                     _move(placed, self.destination, self.folder)
                     incoming.unlink()
                 _move(_marker_last(old), old, self.destination)
+        if old.exists() and not self.is_inside:
+            kept = {name for name in os.listdir(old) if BYSTANDERS.fullmatch(name)}
+            self.destination.mkdir(exist_ok=True)
+            _move(kept - set(os.listdir(self.destination)), old, self.destination)
         for folder in (old, self.folder, self.scratch):
             if folder.exists():
                 shutil.rmtree(folder)
@@ -119,7 +141,7 @@ def staged(
 ) -> Iterator[Stage]:
     """The caller fills `stage.folder` and calls `stage.place()`. Anything less leaves no trace."""
     destination = Path(os.path.realpath(output))
-    created = []
+    created, stage = [], None
     try:
         created = [parent for parent in destination.parents if not parent.exists()]
         stage = Stage(destination, _work_folder(destination), overwrite, is_file)
@@ -133,6 +155,11 @@ def staged(
             finally:
                 stage.tidy()
     except OSError as error:
+        if stage and stage.is_placed:
+            raise OutputError(
+                f"{output} is complete, but {stage.work} could not be removed: "
+                f"{error.strerror or error}. Delete that folder."
+            ) from error
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         step = "Free some space" if full else "Check that it can be written"
         raise OutputError(
@@ -176,7 +203,8 @@ def _locked(stage: Stage) -> Iterator[None]:
 
 def _names(folder: Path) -> list[str]:
     ignored = {WORK, "lost+found"} if os.path.ismount(folder) else {WORK}
-    return sorted(set(os.listdir(folder)) - ignored) if folder.is_dir() else []
+    names = set(os.listdir(folder)) - ignored if folder.is_dir() else ()
+    return sorted(name for name in names if not BYSTANDERS.fullmatch(name))
 
 
 def _marker_last(folder: Path) -> list[str]:

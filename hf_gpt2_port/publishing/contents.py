@@ -1,59 +1,97 @@
 """Which files belong to a model, in a folder and in a repository."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from hf_gpt2_port import record
 from hf_gpt2_port.errors import CheckpointError, UsageError, some
 from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.folder_names import CARD, SHARD_INDEX, WEIGHTS
+from hf_gpt2_port.folder_names import ADAPTER_CONFIG, CARD, CHAT_TEMPLATES, SHARD_INDEX, WEIGHTS
+from hf_gpt2_port.output.card import without_our_claims
 from hf_gpt2_port.sniffing import refuse_placeholder
 
 ANY_WEIGHTS = re.compile(
     r"(model|pytorch_model|tf_model|flax_model)(-\d+-of-\d+)?"
     r"\.(safetensors|bin|h5|msgpack)(\.index\.json)?"
 )
+# With peft installed, from_pretrained follows an adapter to another base model.
+ADAPTER = re.compile(r"adapter_(config\.json|model\.(safetensors|bin))")
 # transformers reads whichever of these it finds, so a stale one changes the model.
-SIDE_FILES = (
-    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
-    *("vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", record.NAME),
+SIDE_FILES = re.compile(
+    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
+    r"|vocab\.(json|txt)|merges\.txt|(tokenizer|spiece)\.model"
+    rf"|chat_template\.jinja|{CHAT_TEMPLATES}/[^/]+\.jinja"
 )
 
 
+@dataclass(frozen=True)
+class ModelFiles:
+    # By name: each file, or the text that goes in its place.
+    contents: dict[str, Path | bytes]
+    # The model's files that are no longer, or never were, those that we verified.
+    changed: list[str]
+
+
 def belongs_to_model(name: str) -> bool:
-    return name in SIDE_FILES or bool(ANY_WEIGHTS.fullmatch(name))
+    """Tell whether a file of this name could affect what is loaded, or claims to describe it."""
+    return name == record.NAME or any(p.fullmatch(name) for p in (SIDE_FILES, ANY_WEIGHTS, ADAPTER))
 
 
-def model_files(folder: Path) -> list[str]:
-    """Those that conversion.json lists or, without one, those that transformers would load."""
+def model_files(folder: Path) -> ModelFiles:
+    """Collect what transformers would load, with our record and claims only if they still hold."""
     if not (folder / "config.json").is_file():
         raise UsageError(f"{folder} has no config.json. Pass a folder that `convert` wrote.")
-    weights = _weights(folder)
-    written = record.read_record(folder)
-    if written is None:
-        names = [*weights, *(name for name in (*SIDE_FILES, CARD) if (folder / name).is_file())]
-        names = [name for name in names if name != record.NAME]
-    else:
-        names = [name for name in written["files"] if belongs_to_model(name) or name == CARD]
-        if not set(weights) <= set(names):
-            raise CheckpointError(
-                f"{folder} has weights that its {record.NAME} does not list: {some(weights)}. "
-                f"If they are the ones to upload, delete {record.NAME}."
-            )
-    if missing := [name for name in names if not (folder / name).is_file()]:
-        raise CheckpointError(f"{folder} is missing {some(missing)}. Convert the checkpoint again.")
-    for name in weights:
-        refuse_placeholder(folder / name)
-    return sorted(names)
+    paths = (*folder.iterdir(), *folder.glob(f"{CHAT_TEMPLATES}/*"))
+    present = sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
+    weights, written = _weights(folder), record.read_record(folder)
+    _require_one_model(folder, present, weights, written["files"] if written else [])
+    names = [*weights, *filter(SIDE_FILES.fullmatch, present)]
+    contents: dict[str, Path | bytes] = {name: folder / name for name in names}
+    changed = []
+    if written:
+        changed = [name for name in names if record.has_changed(folder, written, name)]
+        changed += [n for n in written["files"] if SIDE_FILES.fullmatch(n) and n not in present]
+    is_verified = written and not changed
+    if is_verified:
+        contents[record.NAME] = folder / record.NAME
+    if CARD in present:
+        card = folder / CARD
+        contents[CARD] = card if is_verified else without_our_claims(card.read_bytes(), card)
+    return ModelFiles(dict(sorted(contents.items())), sorted(changed))
 
 
 def _weights(folder: Path) -> list[str]:
-    if (folder / WEIGHTS).is_file():
-        return [WEIGHTS]
-    index = folder / SHARD_INDEX
-    places = SourceFiles(folder).json(index).get("weight_map") if index.is_file() else None
-    shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
-    if not shards or not all(map(ANY_WEIGHTS.fullmatch, shards)):
-        raise UsageError(f"{folder} has no safetensors weights. Convert it, and push the result.")
-    return [SHARD_INDEX, *shards]
+    names = [WEIGHTS]
+    if not (folder / WEIGHTS).is_file():
+        index = folder / SHARD_INDEX
+        places = SourceFiles(folder).json(index).get("weight_map") if index.is_file() else None
+        shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+        if not shards or not all(map(ANY_WEIGHTS.fullmatch, shards)):
+            raise UsageError(
+                f"{folder} has no safetensors weights. Convert it, and push the result."
+            )
+        names = [SHARD_INDEX, *shards]
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise CheckpointError(f"{folder} is missing {some(missing)}. Copy or save it again.")
+    for name in names:
+        refuse_placeholder(folder / name)
+    return names
+
+
+def _require_one_model(
+    folder: Path, present: list[str], loaded: list[str], ours: list[str]
+) -> None:
+    """Refuse a folder where the user's own training may lie in files that would stay behind."""
+    if ADAPTER_CONFIG in present:
+        raise UsageError(
+            f"{folder} has a PEFT adapter ({ADAPTER_CONFIG}) that a push would leave behind. Save "
+            "the result of peft's merge_and_unload() to a new folder, and push that."
+        )
+    # save_pretrained leaves the weights of another layout in place, and they may win at loading.
+    rivals = [n for n in present if ANY_WEIGHTS.fullmatch(n) and n not in (*loaded, *ours)]
+    if rivals and (loaded[0] in ours or SHARD_INDEX in rivals):
+        raise UsageError(
+            f"{folder} has two sets of weights: {loaded[0]}, which transformers loads, and "
+            f"{some(rivals, 3)}, which may be newer. Move the one that you do not want."
+        )

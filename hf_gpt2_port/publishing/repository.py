@@ -9,10 +9,12 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, get_token
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
+from hf_gpt2_port import record
 from hf_gpt2_port.errors import NetworkError, UsageError, some
 from hf_gpt2_port.folder_names import CARD
 from hf_gpt2_port.hub_client import LOG_IN, talking_to_hub
 from hf_gpt2_port.options import UploadOptions
+from hf_gpt2_port.output.card import without_our_claims
 from hf_gpt2_port.publishing.contents import belongs_to_model
 
 
@@ -47,7 +49,8 @@ class Repository:
             )
         return info
 
-    def commit(self, files: Mapping[str, Path]) -> Commit:
+    def commit(self, files: Mapping[str, Path | bytes]) -> Commit:
+        """Replace the repository's model with these files, in one commit."""
         info = self.check()
         stale = [name for name in _names(info) if belongs_to_model(name) and name not in files]
         private = bool(info.private) if info else not self.options.get("public")
@@ -56,18 +59,39 @@ class Repository:
                 self.api.create_repo(self.repo_id, private=private)
             if self.revision and not self.revision.startswith("refs/pr/"):
                 self.api.create_branch(self.repo_id, branch=self.revision, exist_ok=True)
+            if info and record.NAME in _names(info) and CARD in _names(info) and CARD not in files:
+                files = {**files, CARD: self._card_without_claims(info)}
             result = self.api.create_commit(
                 self.repo_id,
-                [
-                    *(CommitOperationAdd(name, path) for name, path in files.items()),
-                    *map(CommitOperationDelete, stale),
-                ],
+                [*self._uploaded(files), *map(CommitOperationDelete, stale)],
                 commit_message="Upload a GPT-2 model with hf-gpt2-port",
                 revision=self.revision,
                 create_pr=self.options.get("create_pr"),
                 parent_commit=info.sha if info else None,
             )
         return Commit(result.pr_url or result.commit_url, private, stale)
+
+    def _card_without_claims(self, info: ModelInfo) -> bytes:
+        card = Path(str(self.api.hf_hub_download(self.repo_id, CARD, revision=info.sha)))
+        return without_our_claims(card.read_bytes(), f"The {CARD} of {self.repo_id}")
+
+    def _uploaded(self, files: Mapping[str, Path | bytes]) -> list[CommitOperationAdd]:
+        """Send the large files ahead, which is when the Hub says what it would leave out."""
+        additions = [CommitOperationAdd(name, contents) for name, contents in files.items()]
+        self.api.preupload_lfs_files(
+            self.repo_id,
+            additions,
+            revision=self.revision,
+            create_pr=self.options.get("create_pr"),
+            free_memory=False,
+        )
+        # The client would skip these with only a log line, and shows them nowhere else.
+        if skipped := [each.path_in_repo for each in additions if each._should_ignore]:
+            raise UsageError(
+                f"The .gitignore of {self.repo_id} excludes {some(skipped)}, so nothing was "
+                "committed. Remove those patterns from it, and push again."
+            )
+        return additions
 
     def _info(self) -> ModelInfo | None:
         """Of the revision or, for a branch still to be made, of the one it will start from."""

@@ -2,11 +2,13 @@
 
 import errno
 import os
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
+from hf_gpt2_port import host
 from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.formats import openai_tf
@@ -14,6 +16,8 @@ from hf_gpt2_port.targets.base import Target
 from hf_gpt2_port.tokenization.byte_level import OPENAI_NAMES
 from hf_gpt2_port.tokenization.vocabulary import BYTE_LEVEL
 from hf_gpt2_port.tokenization.writing import as_long_as, write_byte_level, write_json
+
+LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 
 
 def require_tensorflow() -> None:
@@ -24,9 +28,18 @@ def require_tensorflow() -> None:
         )
 
 
+@host.shared
+def _quiet_import() -> Iterator[None]:
+    was_set = LOG_LEVEL in os.environ
+    os.environ.setdefault(LOG_LEVEL, "3")
+    yield
+    if not was_set:
+        del os.environ[LOG_LEVEL]
+
+
 def write(checkpoint: Checkpoint, path: Path) -> None:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    import tensorflow as tf
+    with _quiet_import():
+        import tensorflow as tf
 
     sizes = checkpoint.sizes
     native = dict(sorted(openai_tf.LAYOUT.to_native(checkpoint.tensors).items()))  # as a Saver does

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from hf_gpt2_port.activations import canonical
 from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint
 from hf_gpt2_port.errors import UsageError
+from hf_gpt2_port.memory import on_meta_device
 from hf_gpt2_port.operations.preparing import resolve, source_files, wanted_dtype
 from hf_gpt2_port.options import ExportOptions, validate
 from hf_gpt2_port.sources.reading import AnySource, read_source
@@ -33,24 +32,13 @@ def build_from_checkpoint(
         checkpoint = resolve(read_source(source, files, options), source, options).checkpoint
         checkpoint = with_dtype(checkpoint, wanted_dtype(options) or checkpoint.dtype)
         config = scratch.config(checkpoint)
-        with torch.device("meta"), _NoInitialising():
+        with on_meta_device():
             model = construct(config)
             _adapt(model, checkpoint)
         model.load_state_dict(scratch.weights(checkpoint), assign=True)
     if checkpoint.head_name == EMBEDDING:
         model.get_submodule("out_head").weight = model.get_parameter("tok_emb.weight")
     return model.eval()
-
-
-class _NoInitialising(TorchFunctionMode):
-    """The meta device has nothing to fill in, and trying makes torch import its compiler."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if getattr(func, "__module__", None) == "torch.nn.init" or func is torch.Tensor.triu_:
-            return args[0] if args else kwargs["tensor"]
-        return func(*args, **(kwargs or {}))
 
 
 def _adapt(model: Any, checkpoint: Checkpoint) -> None:

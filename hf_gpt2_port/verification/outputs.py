@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import GPT2ForSequenceClassification
 
+from hf_gpt2_port import host
 from hf_gpt2_port.checkpoint import Checkpoint, stored_name
 from hf_gpt2_port.output.pretrained import Model, model_class
 from hf_gpt2_port.tensors import LazyTensor, cast
@@ -27,13 +28,14 @@ def reload_model(checkpoint: Checkpoint, folder: Path, stored: Mapping[str, Lazy
     for tensor in stored.values():
         sizes[tensor.dtype] += tensor.nbytes
     usual = max(sizes, key=sizes.__getitem__)
-    model: Model = model_class(checkpoint).from_pretrained(
-        folder,
-        dtype=usual,
-        attn_implementation="sdpa",
-        use_safetensors=True,
-        trust_remote_code=False,
-    )
+    with host.patching:
+        model: Model = model_class(checkpoint).from_pretrained(
+            folder,
+            dtype=usual,
+            attn_implementation="sdpa",
+            use_safetensors=True,
+            trust_remote_code=False,
+        )
     for name, tensor in stored.items():
         if tensor.dtype != usual:  # from_pretrained has one dtype for all, and has rounded this one
             model.get_parameter(stored_name(name)).data = tensor.load()

@@ -114,9 +114,12 @@ def test_any_other_attention_scale_is_refused(factor, is_trained, out):
     assert "attention scale" in refusal(scale_queries(model, factor), out)
 
 
-def test_a_window_that_shows_only_on_long_inputs_is_refused(out):
-    model = book_model(context_length=128)
-    model.trf_blocks[0].att.mask += torch.ones(128, 128).tril(-100)
+@pytest.mark.parametrize(("context", "window"), [(128, 100), (1100, 1024)])
+def test_a_window_that_shows_only_on_long_inputs_is_refused(context, window, out):
+    model = book_model(context_length=context)
+    attention = model.trf_blocks[0].att
+    mask = attention.mask + torch.ones(context, context).tril(-window)
+    attention.register_buffer("mask", mask, persistent=False)
     assert "does not compute" in refusal(model, out)
 
 

@@ -7,6 +7,7 @@ import signal
 import stat
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -168,6 +169,58 @@ def test_overwrite_replaces_all_of_our_own_files_and_no_others(out):
     before = contents(out)
     assert "thesis.tex" in refusal(SOURCE, out, overwrite=True)
     assert contents(out) == before
+
+
+@pytest.mark.parametrize("shard_size", ["10KB", "1GB"])
+def test_a_fine_tuned_model_saved_over_the_folder_is_not_replaced(shard_size, out):
+    hf_gpt2_port.convert(SOURCE, out, max_shard_size=shard_size)
+    model = hf_gpt2_port.load(out)
+    model.transformer.ln_f.bias.data += 1
+    model.save_pretrained(out, max_shard_size=shard_size)
+    before = contents(out)
+    message = refusal(SOURCE, out, overwrite=True)
+    assert "safetensors" in message and "Not even --overwrite" in message
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize(("name", "target"), [("README.md", None), ("ckpt.pt", "nanogpt")])
+def test_contents_decide_whether_a_file_has_changed(name, target, out):
+    def write_again():
+        write = partial(hf_gpt2_port.export, to=target) if target else hf_gpt2_port.convert
+        write(SOURCE, out, overwrite=True)
+
+    write_again()
+    os.utime(out / name, (4e9, 4e9))
+    write_again()
+    data, status = (out / name).read_bytes(), (out / name).stat()
+    (out / name).write_bytes(data[:-1] + b"!")
+    os.utime(out / name, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(OutputError, match=f"changed since this tool wrote them: {name}"):
+        write_again()
+
+
+def test_a_file_that_is_edited_meanwhile_is_not_lost(out):
+    write(out, "old")
+    with pytest.raises(OutputError, match="changed"), staged(out, [], overwrite=True) as stage:
+        (out / "config.json").write_text("mine")
+        stage.place()
+    assert (out / "config.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize("is_empty", [True, False])
+@pytest.mark.parametrize("is_current_folder", [True, False])
+def test_what_file_managers_and_notebooks_leave_blocks_nothing_and_stays(
+    is_empty, is_current_folder, out, monkeypatch
+):
+    if not is_empty:
+        write(out, "old")
+    (out / ".ipynb_checkpoints").mkdir(parents=True)
+    litter = dict.fromkeys((".DS_Store", "Thumbs.db", ".ipynb_checkpoints/a.ipynb"), b"mine")
+    for name, data in litter.items():
+        (out / name).write_bytes(data)
+    monkeypatch.chdir(out if is_current_folder else out.parent)
+    written = hf_gpt2_port.convert(SOURCE, out, overwrite=not is_empty).files
+    assert {name: data for name, data in contents(out).items() if name not in written} == litter
 
 
 def test_a_file_that_appears_meanwhile_is_not_lost(out):

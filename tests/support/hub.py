@@ -1,6 +1,7 @@
 """As much of the Hub as the real client needs to upload and download, large files included."""
 
 import base64
+import fnmatch
 import hashlib
 import json
 import re
@@ -125,13 +126,16 @@ class Hub(Server):
         self.repos[repo].branches[branch] = dict(files)
         return reply({})
 
-    def preupload(self, request, **_):
+    def preupload(self, request, files, **_):
+        ignored = files.get(".gitignore", b"").decode().split()
         paths = [file["path"] for file in json.loads(request.body)["files"]]
         modes = {path: "lfs" if path.endswith(".safetensors") else "regular" for path in paths}
-        files = [
-            {"path": p, "uploadMode": mode, "shouldIgnore": False} for p, mode in modes.items()
+        skipped = {path for pattern in ignored for path in fnmatch.filter(paths, pattern)}
+        answers = [
+            {"path": p, "uploadMode": mode, "shouldIgnore": p in skipped}
+            for p, mode in modes.items()
         ]
-        return reply({"files": files})
+        return reply({"files": answers})
 
     def batch(self, request, **_):
         objects = json.loads(request.body)["objects"]

@@ -1,0 +1,33 @@
+"""Settings of the caller's whole process, which are put back however many threads call us."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import wraps
+from threading import Lock, RLock
+
+Change = Callable[[], AbstractContextManager[None]]
+# Held around library calls that patch the whole process and then restore what they found. Two of
+# those at once would each restore the other's patch, for good.
+patching = RLock()
+
+
+def shared(change: Callable[[], Iterator[None]]) -> Change:
+    """Make a context manager whose first user applies `change`, and whose last one undoes it."""
+    lock, undo, users = Lock(), ExitStack(), 0
+
+    @wraps(change)
+    def using() -> Iterator[None]:
+        nonlocal users
+        with lock:
+            if not users:
+                undo.enter_context(contextmanager(change)())
+            users += 1
+        try:
+            yield
+        finally:
+            with lock:
+                users -= 1
+                if not users:
+                    undo.close()
+
+    return contextmanager(using)
