@@ -16,7 +16,7 @@ import torch
 from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint, Settings, Sizes
 from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.formats import hf_flax, hf_tf, transformer_lm
-from hf_gpt2_port.sources.reading import with_gpt2_tokenizer
+from hf_gpt2_port.sources.tokenizer_choice import with_gpt2_tokenizer
 from hf_gpt2_port.targets import llmc, nanogpt, openai_tf, scratch
 from hf_gpt2_port.targets.base import state_dict
 from hf_gpt2_port.tensors import LazyTensor
@@ -61,7 +61,7 @@ def write_transformer_lm(checkpoint: Checkpoint, folder: Path, *, is_zip: bool =
 
 
 def write_openai_tf(checkpoint: Checkpoint, folder: Path) -> None:
-    checkpoint = with_gpt2_tokenizer(checkpoint, SourceFiles(folder))
+    checkpoint = with_gpt2_tokenizer(checkpoint, SourceFiles(folder), {})
     openai_tf.write(checkpoint, folder / "model.ckpt.index")
 
 

@@ -1,5 +1,6 @@
 """The activations that we can compute and verify, under transformers' names."""
 
+import re
 from collections.abc import Callable
 
 import torch
@@ -19,8 +20,20 @@ SYNONYMS = {
     "gelu_python": "gelu",
     "swish": "silu",
 }
+# What other code calls them, in lower case and without punctuation.
+SPELLINGS = {
+    **dict.fromkeys(("newgelu", "gelutanh", "tanhgelu", "geluapprox"), "gelu_new"),
+    **dict.fromkeys(("geluerf", "geluexact"), "gelu"),
+    **dict.fromkeys(("squaredrelu", "relusquared"), "relu2"),
+    **{name.replace("_", ""): SYNONYMS.get(name, name) for name in (*ACTIVATIONS, *SYNONYMS)},
+}
 GELU_FORMS = {"gelu_new": "tanh", "gelu": "erf"}
 
 
 def canonical(name: str) -> str:
     return SYNONYMS.get(name, name)
+
+
+def activation_called(name: object) -> str | None:
+    """Return our name for an activation as a fork spells it, if it is one that we compute."""
+    return SPELLINGS.get(re.sub(r"[\W_]", "", name.lower())) if isinstance(name, str) else None

@@ -18,6 +18,8 @@ LM_HEAD = "lm_head.weight"
 SCORE = "score.weight"
 HEADS = (LM_HEAD, SCORE)
 DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop")
+TOKEN_ROLES = ("bos_token", "eos_token", "pad_token")
+NoteKind = Literal["steps", "dropped", "assumptions", "limits", "notices"]
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class Notes:
     dropped: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()
     limits: tuple[str, ...] = ()
+    # For the summary alone: these may name the user's folders and repositories.
+    notices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -83,8 +87,10 @@ class Checkpoint:
     tensors: Mapping[str, LazyTensor]
     format: str = ""
     settings: Settings = Settings()
-    # The file says so; the trainer only ever had one; or it is the trainer's current default.
-    activation_basis: Literal["recorded", "trainer", "assumed"] = "trainer"
+    # Until the source, the user or a run shows the activation, it is the trainer's usual one.
+    is_activation_assumed: bool = True
+    # What must be settled before converting: a whole message, by the flag that answers it.
+    questions: Mapping[str, str] = field(default_factory=dict)
     # Tensors that stock GPT-2 has no place for, until they are folded in.
     unfolded: Mapping[str, LazyTensor] = field(default_factory=dict)
     # For each tensor with a LoRA adapter, what the adapter adds at a scale of one.
@@ -92,6 +98,8 @@ class Checkpoint:
     lora_scale: float | None = None
     vocabulary: Vocabulary | None = None
     implies_gpt2_tokenizer: bool = False
+    # Rows past the tokenizer's end that were trained as tokens, though their names are lost.
+    nameless_tokens: int = 0
     default_padding: int | None = None
     added_rows: int = 0
     # Whether a classifier reads the very last position, padding included, as the book's does.
@@ -135,12 +143,21 @@ class Checkpoint:
     def token_count(self) -> int:
         """The rows that have a token, as far as is known."""
         if self.vocabulary:
-            return self.vocabulary.size
+            return self.vocabulary.size + self.nameless_tokens
         return GPT2_VOCAB_SIZE if self.implies_gpt2_tokenizer else self.trained_rows
 
     @property
     def dtype(self) -> torch.dtype:
         return widest(list(self.tensors.values()))
+
+    def own_id(self, role: str, *, generating: bool = False) -> Any:
+        """Return the id or ids that the source records for a role such as eos_token, if any.
+
+        GPT2Config writes 50256 unless told otherwise, so that yields to the tokenizer's.
+        """
+        key, tokenizers = f"{role}_id", self.vocabulary and self.vocabulary.special_id(role)
+        found = (self.generation if generating else {}).get(key, self.config.get(key))
+        return None if found == GPT2_VOCAB_SIZE - 1 and tokenizers is not None else found
 
     def is_cast_of(self, original: "Checkpoint") -> bool:
         return any(t.dtype != self.tensors[name].dtype for name, t in original.tensors.items())
@@ -151,9 +168,19 @@ class Checkpoint:
     def with_settings(self, **changed: Any) -> Self:
         return replace(self, settings=replace(self.settings, **changed))
 
-    def noting(self, kind: Literal["steps", "dropped", "assumptions", "limits"], note: str) -> Self:
+    def asking(self, flag: str, question: str) -> Self:
+        return replace(self, questions={flag: question, **self.questions})
+
+    def answered(self, *flags: str) -> Self:
+        return replace(self, questions={f: q for f, q in self.questions.items() if f not in flags})
+
+    def noting(self, kind: NoteKind, note: str) -> Self:
         notes = replace(self.notes, **{kind: (*getattr(self.notes, kind), note)})
         return replace(self, notes=notes)
+
+
+def as_list(ids: int | list[int] | None) -> list[int]:
+    return [] if ids is None else list(ids) if isinstance(ids, list) else [ids]
 
 
 def stored_name(name: str) -> str:

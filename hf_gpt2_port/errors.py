@@ -5,6 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EIO, errno.EMFILE)
+# The one way to convert a fork that cannot be wrong, so it comes first wherever one is suspected.
+RUN_IT = (
+    "Build the model with its own code and pass it to convert() in Python, which runs it and "
+    "refuses what it cannot match (the command line has no --model yet)."
+)
+MERGE_IT = "To apply the adapter, convert the result of peft's merge_and_unload()."
 
 
 class PortError(Exception):
@@ -20,7 +26,7 @@ class CheckpointError(PortError):
 
 
 class MissingSettingError(CheckpointError):
-    """The source does not record a setting, and measuring could not establish it."""
+    """The source leaves something open that only the user can settle, with a flag."""
 
 
 class OutputError(PortError):

@@ -94,7 +94,7 @@ class SourceFiles:
 
     def as_given(self, message: str) -> str:
         """With each unpacked file named as a member of its archive."""
-        for folder, archive in self.unpacked.items():
+        for folder, archive in reversed(self.unpacked.items()):  # one may lie in another
             message = message.replace(str(folder), str(archive))
         return message
 

@@ -4,9 +4,9 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from hf_gpt2_port.errors import UsageError
+from hf_gpt2_port.errors import MERGE_IT, UsageError
 
 if TYPE_CHECKING:
     import torch
@@ -28,7 +28,11 @@ class ReadOptions(TypedDict, total=False):
     n_head: int | None
     activation: str | None
     lora_scale: float | None
-    tokenizer: PathLike | None
+    ignore_setting: Sequence[str] | None
+    weights: str | None
+    adapter: Literal[False] | None
+    tokenizer: PathLike | Literal[False] | None
+    extra_tokens: Sequence[str] | None
     rename: Sequence[str] | None
     base_url: str | None
     progress: bool
@@ -64,7 +68,31 @@ def validate(options: Mapping[str, Any], known: type) -> None:
         raise UsageError("--lora-scale must be a finite number.")
     if (dtype := options.get("dtype")) and str(dtype).removeprefix("torch.") not in DTYPES:
         raise UsageError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype}.")
+    if options.get("adapter") not in (None, False):
+        raise UsageError(f"adapter can only be False, which leaves one out. {MERGE_IT}")
+    if not isinstance(options.get("weights"), str | None):
+        raise UsageError("--weights must be a key of the checkpoint, such as model or ema.")
+    for name in ("ignore_setting", "extra_tokens"):
+        texts(options, name)
     parse_renames(options.get("rename"))
+
+
+def answers(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that conversion.json keeps. None of them holds a path."""
+    kept: dict[str, Any] = {n: texts(options, n) for n in ("ignore_setting", "extra_tokens")}
+    kept = {
+        name: value for name, value in (kept | {"weights": options.get("weights")}).items() if value
+    }
+    return kept | {name: False for name in ("adapter", "tokenizer") if options.get(name) is False}
+
+
+def texts(options: Mapping[str, Any], name: str) -> list[str]:
+    """Return the values of an option that takes one text or several."""
+    value = options.get(name) or []
+    values = list(value) if isinstance(value, list | tuple | set) else [value]
+    if not all(isinstance(text, str) and text for text in values):
+        raise UsageError(f"--{name.replace('_', '-')} takes texts that are not empty.")
+    return values
 
 
 def parse_size(size: int | str) -> int:

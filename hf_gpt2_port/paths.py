@@ -12,6 +12,11 @@ def beside(path: Path, name: str) -> Path | None:
     return next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113
 
 
+def homes(path: Path) -> list[Path]:
+    """Return the real folder of `path` and, if it is a link, of the file that it leads to."""
+    return list(dict.fromkeys([path.parent.resolve(), path.resolve().parent]))
+
+
 def stamp(path: Path) -> tuple[int, int, int]:
     """Return what changes whenever the file is written to or replaced."""
     status = path.stat()

@@ -10,7 +10,7 @@ from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.tensors import dtype_name
 
 WIDTH = 100
-LOCAL_FIELDS = ("source", "output", "usage", "sample", "needs", "url", "files")
+LOCAL_FIELDS = ("source", "output", "usage", "sample", "needs", "notices", "url", "files")
 CHECKS = {
     "tensors_compared": "all {} stored tensors equal the source's bit for bit, after those steps",
     "log_prob_error": "stock transformers is within {:.1e} of a reference forward pass",
@@ -38,6 +38,8 @@ class Report:
     source_files: list[dict[str, Any]] = field(default_factory=list)
     verification: dict[str, float] = field(default_factory=dict)
     exported_to: str | None = None
+    # The options that settled what the source left open, for `verify` to read it the same way.
+    answers: dict[str, Any] = field(default_factory=dict)
     # The rest may hold local paths or the user's text, and stays out of conversion.json.
     source: str | None = None
     output: str | None = None
@@ -45,6 +47,7 @@ class Report:
     usage: str | None = None
     sample: str | None = None
     needs: dict[str, str] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
     url: str | None = None
 
     @staticmethod
@@ -56,6 +59,7 @@ class Report:
             "labels": list(checkpoint.config.get("id2label", {}).values()) or None,
             "tied": checkpoint.head_name == EMBEDDING,
             "lora_scale": checkpoint.lora_scale,
+            "padded_length": checkpoint.padded_length,
             "dtype": dtype_name(checkpoint.dtype),
             "parameters": sum(t.nbytes // t.dtype.itemsize for t in checkpoint.tensors.values()),
         }
@@ -87,8 +91,8 @@ class Report:
             "Dropped": self.dropped,
             "Assumed": self.assumptions,
             "Measured": checks_in_words(self.verification),
-            "Note": self.limits,
-            "Needs": [f"{flag}: {reason}" for flag, reason in self.needs.items()],
+            "Note": [*self.limits, *self.notices],
+            "Needs": [f"{flag}: {' '.join(why.split())}" for flag, why in self.needs.items()],
             "Sample": [] if self.sample is None else self.sample.split("\n"),
             "Wrote": [self.output] if self.output else [],
             "Pushed": [self.url] if self.url else [],

@@ -16,13 +16,17 @@ def thin_slabs(monkeypatch):
 
 @for_cases("transformer-lm", "transformer-lm-projected", "megatron-tp2-pp2", "openai-tf-sliced")
 @pytest.mark.parametrize("added", [1, 6, 7, 8, 30])
-def test_a_padded_folder_has_the_trainers_logits_and_suppresses_no_inert_row(case, added, out):
+def test_a_padded_folder_has_the_trainers_logits_and_suppresses_inert_rows_only_if_many(
+    case, added, out
+):
     rows = hf_gpt2_port.inspect(case.source, **case.options).model["vocab_size"]
     report = hf_gpt2_port.convert(case.source, out, pad_vocab=rows + added, **case.options)
     model = AutoModelForCausalLM.from_pretrained(out)
     assert case.error(model) < TOLERANCE
     assert report.verification["log_prob_error"] < TOLERANCE
-    assert max(model.generation_config.suppress_tokens or [0]) < rows
+    tokenless = model.config.vocab_size - report.tokenizer["tokens"] if report.tokenizer else added
+    is_suppressed = rows in (model.generation_config.suppress_tokens or ())
+    assert is_suppressed == (tokenless > model.config.vocab_size / 10)
 
 
 def test_a_cast_and_padded_embedding_is_stored_whole(out):

@@ -140,15 +140,38 @@ def _input_and_output(parser: ArgumentParser) -> None:
 
 
 def _reading(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("what the checkpoint may not say").add_argument
+    group = parser.add_argument_group("what the checkpoint may not say")
+    add = group.add_argument
     add("--format", choices=FORMAT_NAMES, metavar="NAME", help=", ".join(FORMAT_NAMES))
     add("--n-head", type=int, metavar="N", help="the number of attention heads")
     add("--activation", metavar="NAME", help="gelu_new (tanh), gelu (erf), relu, silu, ...")
     add("--lora-scale", type=float, metavar="S", help="the factor on LoRA updates")
     add(
+        "--ignore-setting",
+        action="append",
+        metavar="KEY",
+        help="this recorded setting does not change the arithmetic; repeatable",
+    )
+    add("--weights", metavar="KEY", help="which model, in a file that holds several")
+    add(
+        "--no-adapter",
+        dest="adapter",
+        action="store_false",
+        help="leave out the PEFT adapter that lies beside the weights",
+    )
+    either = group.add_mutually_exclusive_group().add_argument
+    either(
         "--tokenizer",
         metavar="PATH",
         help="a folder, sp.model, meta.pkl, tokenizer.json or hf:org/name",
+    )
+    either("--no-tokenizer", dest="tokenizer", action="store_false", help="the weights alone")
+    add(
+        "--extra-tokens",
+        nargs="+",
+        action="extend",
+        metavar="TOKEN",
+        help="the names of trained rows past the tokenizer's end, in order",
     )
     add(
         "--rename",

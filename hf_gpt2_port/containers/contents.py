@@ -35,6 +35,8 @@ class Contents:
     tree: Any
     # Apart from opening, because it reads every byte and a search opens many files.
     verify_checksums: Callable[[], None] | None = None
+    # Of a torch file: whether it has the record of that name, which torch has written since 2.1.
+    has_byteorder: bool = False
 
 
 def view(
@@ -54,6 +56,13 @@ def view(
         warnings.filterwarnings("ignore", "The given buffer is not writable")  # nor do we write
         flat = torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset)
     return LazyTensor.of(flat.view(tuple(shape)))
+
+
+def with_twins(tensors: dict[str, LazyTensor], metadata: Any) -> dict[str, LazyTensor]:
+    """Restore tied tensors that were stored once, whose other name is in the file's metadata."""
+    pairs = metadata.items() if isinstance(metadata, dict) else ()
+    twins = {name: tensors.get(str(stored)) for name, stored in pairs}
+    return tensors | {name: t for name, t in twins.items() if t and name not in tensors}
 
 
 def torch_dtype(name: str) -> torch.dtype:

@@ -22,7 +22,7 @@ def module_state(module: nn.Module) -> StateDict:
 
 def _described(value: Any) -> Opaque:
     attributes = dict(vars(value))
-    for key in ("config", "hparams"):
+    for key in ("config", "hparams", "generation_config"):
         if hasattr(attributes.get(key), "__dict__") and not isinstance(attributes[key], dict):
             attributes[key] = dict(vars(attributes[key]))
     return Opaque(f"{type(value).__module__}.{type(value).__qualname__}", state=attributes)

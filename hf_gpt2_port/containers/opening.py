@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hf_gpt2_port.containers import archives, torch_file
-from hf_gpt2_port.containers.contents import Contents
+from hf_gpt2_port.containers.contents import Contents, with_twins
 from hf_gpt2_port.containers.flax_msgpack import read_msgpack
 from hf_gpt2_port.containers.pickles import read_pickle
 from hf_gpt2_port.containers.safetensors_file import read_safetensors
@@ -15,10 +15,15 @@ from hf_gpt2_port.paths import beside
 from hf_gpt2_port.sniffing import Kind, sniff, unrecognised
 
 
-def open_weights(path: Path, files: SourceFiles) -> StateDict:
-    """The tensors of one file, or of all the shards that it lists. Their values stay on disk."""
+def open_weights(path: Path, files: SourceFiles, choice: str | None = None) -> StateDict:
+    """Open one file, or all the shards that it lists. The tensors' values stay on disk.
+
+    `choice` is the key of the model to take, where a file has several.
+    """
     kind = sniff(files.use(path))
-    return _open_shards(path, files) if kind is Kind.SHARD_INDEX else _open(path, kind, files)
+    if kind is Kind.SHARD_INDEX:
+        return _open_shards(path, files)
+    return _open(path, kind, files, choice)
 
 
 def is_archive(path: Path) -> bool:
@@ -29,11 +34,14 @@ def is_archive(path: Path) -> bool:
         return torch_file.pickle_member(archive) is None
 
 
-def _open(path: Path, kind: Kind | None, files: SourceFiles) -> StateDict:
+def _open(
+    path: Path, kind: Kind | None, files: SourceFiles, choice: str | None = None
+) -> StateDict:
     contents = _read(path, kind, files)
     is_torch = kind in (Kind.ZIP, Kind.TORCH_LEGACY)  # only there do trainers wrap the weights
-    state = (find_state_dict if is_torch else flatten)(path, contents.tree)
-    state.kind = kind
+    tree = contents.tree
+    state = find_state_dict(path, tree, choice) if is_torch else flatten(path, tree)
+    state.kind, state.has_byteorder = kind, contents.has_byteorder
     if contents.verify_checksums:
         state.checks.append(contents.verify_checksums)
     return state
@@ -64,7 +72,8 @@ def _read(path: Path, kind: Kind | None, files: SourceFiles) -> Contents:
 
 
 def _open_shards(path: Path, files: SourceFiles) -> StateDict:
-    places = files.json(path).get("weight_map")
+    index = files.json(path)
+    places = index.get("weight_map")
     names = list(places.values()) if isinstance(places, dict) else []
     if not names or not all(isinstance(name, str) for name in names):
         raise damaged(path, "its weight_map lists no shards")
@@ -81,5 +90,6 @@ def _open_shards(path: Path, files: SourceFiles) -> StateDict:
             )
         whole.tensors |= part.tensors
         whole.checks += part.checks
-        whole.kind = part.kind
+        whole.kind, whole.has_byteorder = part.kind, part.has_byteorder
+    whole.tensors = with_twins(whole.tensors, index.get("metadata"))
     return whole

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from hf_gpt2_port.containers.contents import Contents
+from hf_gpt2_port.containers.contents import Contents, with_twins
 from hf_gpt2_port.errors import parsing
 from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.tensors import LazyTensor
@@ -12,4 +12,5 @@ from hf_gpt2_port.tensors import LazyTensor
 
 def read_safetensors(path: Path, files: SourceFiles) -> Contents:
     with parsing(path, "a safetensors file"), safe_open(files.use(path), "pt") as file:
-        return Contents({key: LazyTensor.of(file.get_tensor(key)) for key in file.offset_keys()})
+        tensors = {key: LazyTensor.of(file.get_tensor(key)) for key in file.offset_keys()}
+        return Contents(with_twins(tensors, file.metadata()))

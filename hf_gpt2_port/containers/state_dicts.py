@@ -8,12 +8,17 @@ from typing import Any
 from hf_gpt2_port import limits
 from hf_gpt2_port.containers.contents import Opaque
 from hf_gpt2_port.containers.pickles import fields
-from hf_gpt2_port.errors import CheckpointError, some
+from hf_gpt2_port.errors import RUN_IT, CheckpointError
 from hf_gpt2_port.sniffing import Kind
 from hf_gpt2_port.tensors import LazyTensor
 
 MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")
-TRAINING_STATE = re.compile(r"optim|sched|scaler|rng|callbacks|loops|^opt$", re.IGNORECASE)
+TRAINING_STATE = re.compile(r"optim|sched|scaler|rng|loops|^opt$", re.IGNORECASE)
+# Lightning keeps the wrapper's arguments here, and one of them may be the model itself.
+ARGUMENTS = "hyper_parameters"
+WEIGHT_NAME = re.compile(r".*\..*|weight")
+# An average of the parameters may be a plain list, of at least as many as a block has.
+SHORTEST_LIST = 6
 MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
@@ -24,18 +29,25 @@ class StateDict:
     beside: dict[str, Any] = field(default_factory=dict)
     # Only from a whole module: each submodule's class and attributes, by its dotted name.
     modules: dict[str, Opaque] = field(default_factory=dict)
+    # The dotted key of the entry that the tensors are from, and of others that hold weights too.
+    key: str = ""
+    rivals: list[str] = field(default_factory=list)
     kind: Kind | None = None
+    has_byteorder: bool = False
     # Each compares the checksums of one file.
     checks: list[Callable[[], None]] = field(default_factory=list)
 
 
-def find_state_dict(file: object, tree: Any) -> StateDict:
+def find_state_dict(file: object, tree: Any, choice: str | None = None) -> StateDict:
+    """Descend to the model's tensors: along the dotted key `choice`, then by the usual names."""
     beside: dict[str, Any] = {}
+    keys: list[str] = []
+    rivals: list[str] = []
     for _ in range(limits.NESTING):
         entries = {str(key): value for key, value in _children(tree)}
         if _is_module(tree):
             break
-        key = _model_key(file, entries)
+        key = _chosen_key(entries, keys, choice) or _model_key(file, entries)
         if key is None:
             if _is_state_dict(entries):  # a step count or an optimizer may sit among the weights
                 tree = {k: v for k, v in entries.items() if _may_be_weight(k, v)}
@@ -43,8 +55,10 @@ def find_state_dict(file: object, tree: Any) -> StateDict:
             break
         tree = entries.pop(key)
         beside |= entries
+        rivals += (".".join([*keys, name]) for name in _holding_weights(file, entries))
+        keys.append(key)
     found = flatten(file, tree)
-    found.beside = beside | found.beside
+    found.beside, found.key, found.rivals = beside | found.beside, ".".join(keys), rivals
     return found
 
 
@@ -62,10 +76,53 @@ def flatten(file: object, tree: Any) -> StateDict:
     return found
 
 
+def unsaved_tensors(module: Opaque) -> dict[str, LazyTensor]:
+    """Return the tensors that a whole module holds outside its state dict."""
+    attributes, saved = fields(module), dict(_children(module))
+    held = attributes | fields(attributes.get("_buffers"))
+    return {str(k): v for k, v in held.items() if isinstance(v, LazyTensor) and k not in saved}
+
+
 def name_of(tensors: Sequence[LazyTensor], tree: Any) -> str | None:
     """The dotted name of any of these tensors, for a message."""
     named = _walk("the checkpoint", tree)
     return next((name for name, value in named if any(value is t for t in tensors)), None)
+
+
+def _chosen_key(entries: dict[str, Any], keys: list[str], choice: str | None) -> str | None:
+    if not choice:
+        return None
+    paths = {key: ".".join([*keys, key, ""]) for key, value in entries.items() if _children(value)}
+    return next((key for key, path in paths.items() if f"{choice}.".startswith(path)), None)
+
+
+def _holding_weights(file: object, entries: dict[str, Any]) -> list[str]:
+    """Name the entries, at any depth, that hold trained tensors and are not training state."""
+    found, pending = [], [(key, value, 0) for key, value in entries.items() if key != ARGUMENTS]
+    for name, value, depth in pending:
+        if TRAINING_STATE.search(name.rpartition(".")[2]) or depth > 2:
+            continue
+        children = _children(value)
+        if isinstance(value, list | tuple) and len(value) >= SHORTEST_LIST:
+            named = [("weight", item) for item in value]
+        else:
+            named = children if depth else [*children, (name, value)]
+        if (_is_module(value) and children) or any(_is_matrix(*each) for each in named):
+            found.append(name)
+        else:
+            inner = (each for each in children if isinstance(each[1], dict | list | Opaque))
+            pending += [(f"{name}.{key}", child, depth + 1) for key, child in inner]
+            limits.enforce(file, "entries", len(pending), limits.ENTRIES)
+    return found
+
+
+def _is_matrix(name: object, value: Any) -> bool:
+    return (
+        isinstance(value, LazyTensor)
+        and len(value.shape) > 1
+        and value.dtype.is_floating_point
+        and bool(WEIGHT_NAME.fullmatch(str(name)))
+    )
 
 
 def _model_key(file: object, entries: dict[str, Any]) -> str | None:
@@ -79,10 +136,6 @@ def _model_key(file: object, entries: dict[str, Any]) -> str | None:
     if _is_state_dict(entries):
         return None
     keys = [k for k, v in entries.items() if _is_state_dict(v) and not TRAINING_STATE.search(k)]
-    if len(keys) > 1:
-        raise CheckpointError(
-            f"{file} holds several state dicts: {some(keys)}. Save the one you want by itself."
-        )
     return keys[0] if keys else None
 
 
@@ -139,5 +192,5 @@ def _walk(file: object, tree: Any) -> Iterator[tuple[str, Any]]:
 def _depends_on_call(file: object, what: str, call: Opaque) -> CheckpointError:
     return CheckpointError(
         f"In {file}, {what} is the result of {call.name}, which was not run: a checkpoint's code "
-        "never is. If you trust the file, load it with its own code and save a plain state dict."
+        f"never is. If you trust the file: {RUN_IT}"
     )

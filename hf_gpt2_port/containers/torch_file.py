@@ -179,7 +179,7 @@ def read_zip(path: Path, files: SourceFiles) -> Contents:
                 name = name_of(stored.tensors, tree) if stored else None
                 raise damaged(path, f"{name or member} fails its checksum")
 
-    return Contents(tree, verify_checksums if has_checksums else None)
+    return Contents(tree, verify_checksums if has_checksums else None, root / "byteorder" in data)
 
 
 def _stored(info: ZipInfo, buffer: memoryview) -> memoryview:

@@ -13,10 +13,11 @@ from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.state_dicts import StateDict
 from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.files import SourceFiles
+from hf_gpt2_port.formats.settings import Record, Schema
 from hf_gpt2_port.layouts.layout import Layout, best_fit
 from hf_gpt2_port.options import ReadOptions, parse_renames
-from hf_gpt2_port.paths import beside
-from hf_gpt2_port.sniffing import refuse_placeholder
+from hf_gpt2_port.paths import beside, homes
+from hf_gpt2_port.sniffing import Kind, refuse_placeholder
 from hf_gpt2_port.tensors import LazyTensor
 from hf_gpt2_port.tokenization.vocabulary import Vocabulary
 
@@ -33,6 +34,17 @@ class Source:
     files: SourceFiles
     options: ReadOptions
     companions: list["Source"] = field(default_factory=list)
+    # Each side file is parsed once, so that a collection of settings is known by its identity.
+    _parsed: dict[Path, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def is_torch(self) -> bool:
+        return self.state.kind in (Kind.ZIP, Kind.TORCH_LEGACY, Kind.SAFETENSORS)
+
+    @property
+    def is_renamed(self) -> bool:
+        """Whether --rename changed the name of any tensor that it kept."""
+        return any(name not in ("", WRAPPERS.sub("", key)) for key, name in self.names.items())
 
     @property
     def origin(self) -> str:
@@ -46,7 +58,7 @@ class Source:
             if name in tensors:
                 raise UsageError(
                     f"In {self.origin}, {key} and another tensor both end up as {name}. "
-                    "Keep them apart, or drop one, with --rename."
+                    "Keep them apart with --rename."
                 )
             if name:
                 tensors[name] = self.state.tensors[key]
@@ -71,15 +83,25 @@ class Source:
         configs = (fields(fields(module).get("config")) for module in self.state.modules.values())
         return next(filter(None, configs), {})
 
+    @property
+    def folders(self) -> list[Path]:
+        return homes(self.path) if self.path else []
+
     def beside(self, name: str) -> Path | None:
         return beside(self.path, name) if self.path else None
 
     def json(self, name: str) -> dict[str, Any]:
-        return self.files.json(path) if (path := self.beside(name)) else {}
+        """Parse the file of this name beside the weights. Empty if there is none."""
+        if (path := self.beside(name)) is None:
+            return {}
+        if path not in self._parsed:
+            self._parsed[path] = self.files.json(path)
+        return self._parsed[path]
 
     def open(self, path: Path) -> "Source":
         """Another file of the same checkpoint."""
-        other = replace(self, path=path, state=open_weights(path, self.files), companions=[])
+        state = open_weights(path, self.files, self.options.get("weights"))
+        other = replace(self, path=path, state=state, companions=[])
         self.companions.append(other)
         return other
 
@@ -104,6 +126,12 @@ class Format:
     read: Callable[[Source], Checkpoint]
     tokenizer: Callable[[Source, Checkpoint], Vocabulary | None] = lambda source, checkpoint: None
     run_files: RunFiles | None = None
+    # The settings that the trainer saves. Shared code applies them after `read`.
+    records: Callable[[Source], Sequence[Record]] = lambda source: ()
+    # The keys of the model's own settings, for those that turn up anywhere else.
+    schema: Schema = field(default_factory=Schema)
+    # If the trainer's activation is a module: the classes of its own that compute the usual one.
+    activation_classes: Sequence[str] | None = None
 
 
 def follow(named: object, projects: Iterable[Path]) -> list[Path]:

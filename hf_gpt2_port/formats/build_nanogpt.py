@@ -5,9 +5,11 @@ from dataclasses import replace
 from hf_gpt2_port.checkpoint import GPT2_ROWS, Checkpoint
 from hf_gpt2_port.formats import karpathy
 from hf_gpt2_port.formats.base import Format, RunFiles, Source
-from hf_gpt2_port.formats.recorded import apply_recorded
+from hf_gpt2_port.formats.settings import Record, Schema
 from hf_gpt2_port.layouts import gpt2_names
 from hf_gpt2_port.layouts.importing import import_tensors
+
+SCHEMA = Schema(karpathy.KEYS)
 
 
 def claims(source: Source) -> bool:
@@ -16,14 +18,16 @@ def claims(source: Source) -> bool:
     seen = karpathy.gather(source)
     if seen.config:
         return seen.has_biases and "bias" not in seen.config
-    return seen.has_biases and seen.is_tied and not seen.has_settings
+    return seen.has_biases and (seen.is_tied or not seen.has_masks) and not seen.has_settings
 
 
 def read(source: Source) -> Checkpoint:
     checkpoint = import_tensors(source.origin, source.tensors, gpt2_names.LINEAR)
-    where, config = f"the config in {source.origin}", karpathy.gather(source).config
-    checkpoint = apply_recorded(checkpoint, where, config, **karpathy.KEYS)
     return replace(checkpoint, implies_gpt2_tokenizer=checkpoint.sizes.vocab_size in GPT2_ROWS)
+
+
+def records(source: Source) -> list[Record]:
+    return [Record(f"config of {source.origin}", karpathy.gather(source).config, SCHEMA)]
 
 
 FORMAT = Format(
@@ -32,4 +36,7 @@ FORMAT = Format(
     claims,
     read,
     run_files=RunFiles("build-nanogpt", [r"model_(?P<step>\d{5,})\.pt"]),
+    records=records,
+    schema=SCHEMA,
+    activation_classes=("NewGELU",),
 )

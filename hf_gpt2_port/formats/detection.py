@@ -2,9 +2,18 @@
 
 import re
 
-from hf_gpt2_port.errors import CheckpointError, UsageError, not_gpt2, some, unsupported
+from hf_gpt2_port.errors import (
+    MERGE_IT,
+    RUN_IT,
+    CheckpointError,
+    UsageError,
+    not_gpt2,
+    some,
+    unsupported,
+)
 from hf_gpt2_port.formats import (
     build_nanogpt,
+    hf_config,
     hf_flax,
     hf_folder,
     hf_tf,
@@ -19,7 +28,7 @@ from hf_gpt2_port.formats import (
     transformer_lm,
 )
 from hf_gpt2_port.formats.base import Format, Source
-from hf_gpt2_port.layouts.importing import grouped, native_names
+from hf_gpt2_port.layouts.importing import RENAME_IT, grouped, native_names
 from hf_gpt2_port.layouts.layout import best_fit
 
 FORMATS: dict[str, Format] = {
@@ -51,6 +60,10 @@ FOREIGN_TENSORS = {
     r"gate_proj|\.c_fc2\.|\.w3\.|\.fc3\.": "a gated MLP",
     r"\.experts\.": "a mixture of experts",
 }
+OTHER_HEADS = {
+    "classifier.weight": "a token-classification model",
+    "qa_outputs.weight": "a question-answering model",
+}
 
 
 def detect(source: Source) -> Format:
@@ -58,14 +71,16 @@ def detect(source: Source) -> Format:
     if name := source.options.get("format"):
         return named(name)
     claiming = claimants(source)
-    # Formats that tie differ only in their GELU, so knowing that, or measuring it, settles it.
-    if len(claiming) == 1 or (claiming and (source.options.get("activation") or not source.path)):
+    # Formats that tie differ only in their GELU, so being told that, or measuring it, settles it.
+    is_settled = source.options.get("activation") or source.is_renamed or not source.path
+    if len(claiming) == 1 or (claiming and is_settled):
         return claiming[0]
     if claiming:
         choices = " or ".join(f"--format {format.name}" for format in claiming)
         raise CheckpointError(
             f"{source.origin} does not show which trainer wrote it, and the candidates do not "
-            f"all compute the same GELU. Pass {choices}."
+            f"all compute the same GELU. If it is one of them, unchanged, pass {choices}. If only "
+            f"the activation may differ, pass --activation.\n  Otherwise: {RUN_IT}"
         )
     raise _unrecognised(source)
 
@@ -84,10 +99,17 @@ def _refuse_other_architectures(source: Source) -> None:
     # The config first: some architectures have GPT-2's very names.
     name = source.path.name if source.path else ""
     if any(re.fullmatch(pattern, name) for pattern in hf_folder.RUN_FILES.patterns):
-        hf_folder.require_gpt2(source, hf_folder.read_config(source))
+        hf_config.require_gpt2(source, hf_config.read_config(source))
     for pattern, seen in FOREIGN_TENSORS.items():
         if key := next(filter(re.compile(pattern).search, source.tensors), None):
             raise not_gpt2(source.origin, f"{seen} ({key})")
+    for ending, kind in OTHER_HEADS.items():
+        key = next((key for key in source.tensors if f".{key}".endswith(f".{ending}")), None)
+        if key and hf_torch.claims(source):
+            advice = "Only language models and transformers' sequence classifiers convert."
+            raise unsupported(source.origin, f"{kind}, by its head ({key})", advice)
+    if source.tensors and all("lora" in key.lower() for key in source.tensors):
+        raise CheckpointError(f"{source.origin} is a LoRA adapter, with no base model. {MERGE_IT}")
     if source.beside("common.pt") and source.beside("metadata.json"):
         raise distributed(source.origin)
 
@@ -110,14 +132,14 @@ def _unrecognised(source: Source) -> CheckpointError:
     spelled = native_names(fits[nearest], source.tensors).values()
     expected = dict.fromkeys(key for keys in spelled for key in keys)
     unfit = grouped(key for key in source.tensors if key not in expected)
+    advice = MERGE_IT if any(".lora_" in key for key in source.tensors) else RENAME_IT
     if not fits[nearest].matches:
         return CheckpointError(
-            f"{source.origin} is in no known format. Its keys are {unfit}. If it is a GPT-2 under "
-            "other names, map them to a known format's with --rename 'REGEX=REPLACEMENT'."
+            f"{source.origin} is in no known format. Its keys are {unfit}.\n  {advice}"
         )
     return CheckpointError(
         f"{source.origin} is in no known format. The nearest is {nearest}.\n"
         f"  Keys that do not fit it: {unfit}\n"
         f"  Keys that it would need: {grouped(k for k in expected if k not in source.tensors)}\n"
-        "  If only the names differ, map them with --rename 'REGEX=REPLACEMENT'."
+        f"  {advice}"
     )

@@ -1,7 +1,7 @@
 """flax_model.msgpack, from transformers before version 5."""
 
 from hf_gpt2_port.checkpoint import Checkpoint
-from hf_gpt2_port.formats import hf_folder
+from hf_gpt2_port.formats import hf_config, hf_folder
 from hf_gpt2_port.formats.base import Format, Source
 from hf_gpt2_port.layouts.gpt2_names import IN_TRANSFORMER
 from hf_gpt2_port.layouts.importing import import_tensors
@@ -21,10 +21,10 @@ LAYOUTS = [Layout([*NAMES, *prefix], [TRANSPOSE, HEAD]) for prefix in ([IN_TRANS
 
 
 def read(source: Source) -> Checkpoint:
-    config = hf_folder.read_config(source)
-    untied = hf_folder.has_own_head(config)
+    config = hf_config.read_config(source)
+    untied = hf_config.has_own_head(config)
     checkpoint = import_tensors(source.origin, source.tensors, LAYOUTS, needs_head=untied)
-    return hf_folder.apply_config(checkpoint, source, config, scales=False)
+    return hf_folder.with_folder_settings(checkpoint, source, config)
 
 
 FORMAT = Format(
@@ -34,4 +34,5 @@ FORMAT = Format(
     read=read,
     tokenizer=hf_folder.tokenizer,
     run_files=hf_folder.RUN_FILES,
+    records=hf_config.records_without_scales,
 )

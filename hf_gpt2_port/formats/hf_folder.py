@@ -1,26 +1,23 @@
-"""The config and tokenizer files that all of transformers' formats have beside their weights."""
+"""What all of transformers' formats have beside their weights, apart from the architecture."""
 
+import json
+import re
 from collections.abc import Mapping
-from dataclasses import fields as dataclass_fields
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from hf_gpt2_port.checkpoint import DROPOUTS, SCORE, Checkpoint, Settings, Sizes
-from hf_gpt2_port.errors import not_gpt2
+from hf_gpt2_port.checkpoint import SCORE, Checkpoint
+from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.formats.base import RunFiles, Source
-from hf_gpt2_port.formats.recorded import apply_recorded, whole_number
+from hf_gpt2_port.formats.hf_config import GENERATION
 from hf_gpt2_port.tokenization.pretrained import find_pretrained
+from hf_gpt2_port.tokenization.self_padding import PAD_TOKEN
 from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
 
-KEYS = {field.name: field.name for kind in (Sizes, Settings) for field in dataclass_fields(kind)}
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-SAMPLING = {
-    "do_sample": bool,
-    **dict.fromkeys(("temperature", "top_p", "repetition_penalty"), float),
-    **dict.fromkeys(("top_k", "num_beams", "no_repeat_ngram_size", "max_new_tokens"), int),
-}
-WELL_KNOWN = {"bert": "BERT", "llama": "Llama", "gpt_neo": "GPT-Neo", "gpt_neox": "GPT-NeoX"}
-TOKENIZER_FILES = ("tokenizer_config.json", "vocab.txt", "spiece.model", "tokenizer.model")
+FACTORS = re.compile(r"temperature|\w+_penalty")
+BOOKKEEPING = re.compile(r"_.*|transformers_version")
 WEIGHT_FILES = {
     "model": "safetensors",
     "pytorch_model": "bin",
@@ -39,53 +36,28 @@ RUN_FILES = RunFiles(
 )
 
 
-def read_config(source: Source) -> dict[str, Any]:
-    config = source.json("config.json")
-    return config if config.keys() & {"model_type", *KEYS} else {}
-
-
-def require_gpt2(source: Source, config: Mapping[str, Any]) -> None:
-    kind = config.get("model_type", "gpt2")
-    if kind != "gpt2":
-        name = WELL_KNOWN.get(kind, kind) if isinstance(kind, str) else "unknown"
-        raise not_gpt2(source.origin, f"the architecture {name}, by its config")
-    if config.get("auto_map"):
-        raise not_gpt2(source.origin, "custom modelling code, by its config (auto_map)")
-
-
-def has_own_head(config: Mapping[str, Any]) -> bool:
-    is_headless = config.get("architectures") == ["GPT2Model"]
-    return config.get("tie_word_embeddings") is False and not is_headless
-
-
-def apply_config(
-    checkpoint: Checkpoint, source: Source, config: Mapping[str, Any], *, scales: bool = True
+def with_folder_settings(
+    checkpoint: Checkpoint, source: Source, config: Mapping[str, Any]
 ) -> Checkpoint:
-    """`scales` is whether the source's implementation honoured the attention-scale settings."""
-    where = source.beside("config.json") or source.origin
-    require_gpt2(source, config)
-    if config:
-        rows = whole_number(where, "vocab_size", config.get("vocab_size") or 0)
-        # In 2019, added tokens were counted apart.
-        rows += whole_number(where, "n_special", config.get("n_special") or 0)
-        config = {"activation_function": "gelu_new", **config, "vocab_size": rows}
-        # pytorch-pretrained-bert had no dropout, and wrote no model_type.
-        config = dict.fromkeys(DROPOUTS, 0.1 if "model_type" in config else 0.0) | config
-    else:
-        checkpoint = replace(checkpoint, activation_basis="assumed")
-    keys = {name: key for name, key in KEYS.items() if scales or not name.startswith("scale_")}
-    checkpoint = apply_recorded(checkpoint, where, config, **keys)
-
-    rows, generation = checkpoint.sizes.vocab_size, source.json("generation_config.json")
-    ids = _token_ids(config, rows)
-    has_other_tokenizer = any(map(source.beside, TOKENIZER_FILES))
+    """Carry over the special ids, the labels, and how the model generates."""
+    rows = checkpoint.sizes.vocab_size
+    ids, generation = _token_ids(config, rows), _generation(source, config)
+    carried = _as_json(
+        {k: v for k, v in generation.items() if k not in TOKEN_IDS and v is not None}
+    )
+    # Typed by hand, these may be whole numbers, on which generate() would raise.
+    carried |= {k: float(v) for k, v in carried.items() if FACTORS.fullmatch(k) and type(v) is int}
+    if lost := [k for k, v in generation.items() if v and k not in (*carried, *TOKEN_IDS)]:
+        note = f"generation settings that are objects, which JSON cannot hold: {', '.join(lost)}"
+        checkpoint = checkpoint.noting("dropped", note)
+    tasks = _as_json({"task_specific_params": fields(config.get("task_specific_params"))})
     ends_like_gpt2 = ids.get("eos_token_id", GPT2_VOCAB_SIZE - 1) == GPT2_VOCAB_SIZE - 1
-    is_gpt2 = rows == GPT2_VOCAB_SIZE and ends_like_gpt2 and not has_other_tokenizer
+    is_gpt2 = rows == GPT2_VOCAB_SIZE and ends_like_gpt2
     return replace(
         _as_it_was_padded(checkpoint, source),
-        config=ids | _classes(checkpoint, config),
-        generation=_sampling(generation) | _token_ids(generation, rows),
-        implies_gpt2_tokenizer=is_gpt2,
+        config=ids | _classes(checkpoint, config) | {k: v for k, v in tasks.items() if v},
+        generation=carried | _token_ids(generation, rows),
+        implies_gpt2_tokenizer=is_gpt2 and not source.beside("tokenizer_config.json"),
     )
 
 
@@ -106,21 +78,32 @@ def _classes(checkpoint: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any
     return carried
 
 
-def _sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
-    sampling = {k: v for k, v in generation.items() if type(v) is SAMPLING.get(k)}
-    if sampling.get("do_sample"):
-        return sampling
-    # transformers will not save these without it.
-    return {k: v for k, v in sampling.items() if k not in ("temperature", "top_p", "top_k")}
+def _generation(source: Source, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that generate() would use: a module's, their file's, or the config's."""
+    held = (fields(fields(m).get("generation_config")) for m in source.state.modules.values())
+    settings = next(filter(None, held), None) or source.json("generation_config.json")
+    if not settings:
+        return {k: v for k, v in config.items() if re.fullmatch(GENERATION, str(k))}
+    return {str(k): v for k, v in settings.items() if not BOOKKEEPING.fullmatch(str(k))}
+
+
+def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {}
+    for key, value in values.items():
+        with suppress(TypeError, ValueError, RecursionError):
+            plain[key] = json.loads(json.dumps(value))
+    return plain
 
 
 def _as_it_was_padded(checkpoint: Checkpoint, source: Source) -> Checkpoint:
     """A classifier with no attention mask is how we write the book's."""
     settings = source.json("tokenizer_config.json") if checkpoint.is_classifier else {}
-    if settings.get("model_input_names") != ["input_ids"]:
+    pads_itself = settings.get("pad_token") == PAD_TOKEN
+    if not pads_itself and settings.get("model_input_names") != ["input_ids"]:
         return checkpoint
     length = settings.get("model_max_length")
-    is_known = type(length) is int and 0 < length < checkpoint.sizes.n_positions
+    # In a folder of format 1, the whole context stands for a length that was not given.
+    is_known = type(length) is int and 0 < length < checkpoint.sizes.n_positions + pads_itself
     return replace(checkpoint, reads_padding=True, padded_length=length if is_known else None)
 
 

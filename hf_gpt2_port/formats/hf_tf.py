@@ -1,7 +1,7 @@
 """tf_model.h5, from transformers before version 5."""
 
 from hf_gpt2_port.checkpoint import Checkpoint
-from hf_gpt2_port.formats import hf_folder
+from hf_gpt2_port.formats import hf_config, hf_folder
 from hf_gpt2_port.formats.base import Format, Source
 from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.layouts.layout import Layout, leading_axis
@@ -25,8 +25,7 @@ LAYOUTS = [
 
 def read(source: Source) -> Checkpoint:
     checkpoint = import_tensors(source.origin, source.tensors, LAYOUTS)
-    config = hf_folder.read_config(source)
-    return hf_folder.apply_config(checkpoint, source, config, scales=False)
+    return hf_folder.with_folder_settings(checkpoint, source, hf_config.read_config(source))
 
 
 FORMAT = Format(
@@ -36,4 +35,5 @@ FORMAT = Format(
     read=read,
     tokenizer=hf_folder.tokenizer,
     run_files=hf_folder.RUN_FILES,
+    records=hf_config.records_without_scales,
 )

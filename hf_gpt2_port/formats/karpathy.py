@@ -47,7 +47,8 @@ def gather(source: Source) -> Evidence:
         source.entry("model_args"),
         source.entry("config") or source.module_config(),
     )
-    config = {} if model_args or "n_head" not in config else config
+    # With out_dir, it is nanoGPT's command line, whose sizes are stale after a resume.
+    config = {} if model_args or "n_head" not in config or "out_dir" in config else config
     return Evidence(
         model_args,
         config,

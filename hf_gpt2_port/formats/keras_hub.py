@@ -6,7 +6,8 @@ from hf_gpt2_port.checkpoint import DROPOUTS, Checkpoint
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.errors import not_gpt2, unsupported
 from hf_gpt2_port.formats.base import Format, RunFiles, Source
-from hf_gpt2_port.formats.recorded import apply_recorded, with_head_count
+from hf_gpt2_port.formats.recorded import with_head_count
+from hf_gpt2_port.formats.settings import Record, Schema
 from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.layouts.layout import Layout, Step
 from hf_gpt2_port.tensors import LazyTensor
@@ -55,6 +56,7 @@ KEYS = {
     "n_head": "num_heads",
     **dict.fromkeys(DROPOUTS, "dropout"),
 }
+SCHEMA = Schema(KEYS, harmless="name|trainable|dtype")
 
 
 def read(source: Source) -> Checkpoint:
@@ -68,10 +70,14 @@ def read(source: Source) -> Checkpoint:
     checkpoint = import_tensors(source.origin, source.tensors, [LAYOUT])
     heads = next(t.shape[1] for k, t in source.tensors.items() if k.endswith("query_dense/vars/0"))
     checkpoint = with_head_count(checkpoint, heads, f"The kernels have {heads} heads")
-    checkpoint = apply_recorded(checkpoint, where, fields(config.get("config")), **KEYS)
     return replace(
         checkpoint, implies_gpt2_tokenizer=checkpoint.sizes.vocab_size == GPT2_VOCAB_SIZE
     )
+
+
+def records(source: Source) -> list[Record]:
+    config = fields(source.json("config.json").get("config"))
+    return [Record(source.beside("config.json"), config, SCHEMA)]
 
 
 def tokenizer(source: Source, checkpoint: Checkpoint) -> Vocabulary | None:
@@ -87,4 +93,5 @@ FORMAT = Format(
     read=read,
     tokenizer=tokenizer,
     run_files=RunFiles("keras-hub", [r"model(_\d+)?\.weights\.h5", r"task\.weights\.h5"]),
+    records=records,
 )

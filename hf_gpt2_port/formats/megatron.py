@@ -8,7 +8,8 @@ from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.errors import not_gpt2, unsupported
 from hf_gpt2_port.formats import megatron_ranks
 from hf_gpt2_port.formats.base import Format, RunFiles, Source, follow
-from hf_gpt2_port.formats.recorded import apply_recorded, whole_number, with_activation
+from hf_gpt2_port.formats.recorded import whole_number, with_activation
+from hf_gpt2_port.formats.settings import Record, Schema
 from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.layouts.layout import TRANSPOSE, Layout
 from hf_gpt2_port.tokenization.byte_level import looks_like_merges, read_byte_level
@@ -64,6 +65,13 @@ GPT2_ARGUMENTS = {
     "add_bias_linear": True,
     "num_experts": 1,
 }
+SCHEMA = Schema(
+    KEYS,
+    # Kernels, other models' arguments, and the details of what GPT2_ARGUMENTS switches off.
+    harmless=r".*_fusion|(dino|retro|retriever|moe|rotary|rope)_.*|apply_query_key_layer_scaling",
+    fixed=GPT2_ARGUMENTS,
+    is_training=True,
+)
 OTHER_SPELLINGS = {
     "linear_qkv.": "a Megatron Core checkpoint",
     "input_norm.": "a Megatron-LM checkpoint from September 2023 or later",
@@ -87,12 +95,9 @@ def read(source: Source) -> Checkpoint:
     checkpoint = import_tensors(source.origin, tensors, LAYOUTS)
     for step in steps:
         checkpoint = checkpoint.noting("steps", step)
-    checkpoint = apply_recorded(checkpoint, where, args, **KEYS)
     if "openai_gelu" in args:  # before that argument, the tanh form was the only one
         is_tanh = args["openai_gelu"] or args.get("bias_gelu_fusion")
         checkpoint = with_activation(checkpoint, where, "gelu_new" if is_tanh else "gelu")
-    elif not args:
-        checkpoint = replace(checkpoint, activation_basis="assumed")
     key = "make_vocab_size_divisible_by"
     multiple = (whole_number(where, key, args.get(key, 128)) or 1) * megatron_ranks.width(source)
     is_gpt2 = args.get("tokenizer_type", "GPT2BPETokenizer") == "GPT2BPETokenizer"
@@ -102,10 +107,15 @@ def read(source: Source) -> Checkpoint:
     )
 
 
+def records(source: Source) -> list[Record]:
+    return [Record(f"args of {source.origin}", source.entry("args"), SCHEMA)]
+
+
 def tokenizer(source: Source, checkpoint: Checkpoint) -> Vocabulary | None:
-    if source.path is None or not megatron_ranks.RANK.fullmatch(source.path.resolve().parent.name):
+    ranks = [folder for folder in source.folders if megatron_ranks.RANK.fullmatch(folder.name)]
+    if not ranks:
         return None
-    args, saves = source.entry("args"), source.path.resolve().parent.parent.parent
+    args, saves = source.entry("args"), ranks[0].parent.parent
     tokens, merges = (
         follow(args.get(k), [saves, saves.parent]) for k in ("vocab_file", "merge_file")
     )
@@ -115,11 +125,6 @@ def tokenizer(source: Source, checkpoint: Checkpoint) -> Vocabulary | None:
 
 
 def _require_supported(source: Source, args: dict[Any, Any], where: str) -> None:
-    for key, plain in GPT2_ARGUMENTS.items():
-        value = args.get(key)
-        if value is not None and value != plain:
-            shown = value if isinstance(value, str | int) else "set"
-            raise unsupported(source.origin, f"a Megatron-LM model with {key}={shown}", USE_NVIDIAS)
     if args.get("num_unique_layers") not in (None, args.get("num_layers")):
         raise not_gpt2(where, "shared layers (num_unique_layers)")
     sizes: list[Any] = [
@@ -145,4 +150,5 @@ FORMAT = Format(
         [r"((iter_(?P<step>\d+)|release)/)?mp_rank_\d+(_\d+)?/model_(optim_)?rng\.pt"],
         megatron_ranks.is_current,
     ),
+    records,
 )

@@ -5,10 +5,11 @@ from dataclasses import replace
 from hf_gpt2_port.checkpoint import DROPOUTS, Checkpoint
 from hf_gpt2_port.formats import karpathy
 from hf_gpt2_port.formats.base import Format, Source
-from hf_gpt2_port.formats.recorded import apply_recorded
+from hf_gpt2_port.formats.settings import TRAINING, Record, Schema
 from hf_gpt2_port.layouts import gpt2_names
 from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.layouts.layout import TRANSPOSE, Layout, leading_axis
+from hf_gpt2_port.layouts.masks import CAUSAL_MASKS
 from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE
 
 # Until June 2022, with the erf GELU. Many projects copied this one.
@@ -25,9 +26,9 @@ EARLY = Layout(
         (r"^lm_head", "head"),
     ],
     [TRANSPOSE, leading_axis(r"^wpe", "dropped the leading axis of the position embedding")],
-    [(r"\.attn\.mask$", "causal masks")],
+    [(r"\.attn\.mask$", CAUSAL_MASKS)],
 )
-KEYS = karpathy.KEYS | {name: name for name in DROPOUTS}
+SCHEMA = Schema(karpathy.KEYS | {name: name for name in DROPOUTS}, harmless="model_type")
 # With a preset, config.json has only its name.
 PRESETS = {
     name: dict(zip(("n_layer", "n_head", "n_embd"), sizes, strict=True))
@@ -51,8 +52,7 @@ def claims(source: Source) -> bool:
     seen = karpathy.gather(source)
     if seen.has_settings:
         return seen.has_biases and bool(seen.model_section)
-    # Straight after its from_pretrained, the head still equals the embedding.
-    return seen.has_biases and (seen.has_masks or not seen.is_tied)
+    return seen.has_biases and seen.has_masks  # it always stores them
 
 
 def read(source: Source) -> Checkpoint:
@@ -60,13 +60,25 @@ def read(source: Source) -> Checkpoint:
     checkpoint = import_tensors(source.origin, source.tensors, layouts, needs_head=True)
     if source.fits([EARLY]):
         checkpoint = checkpoint.with_settings(activation_function="gelu")
-    where, model = source.beside("config.json"), karpathy.gather(source).model_section
-    preset = PRESETS.get(str(model.get("model_type")), {})
-    values = preset | {key: value for key, value in model.items() if value is not None}
-    checkpoint = apply_recorded(checkpoint, where, values, **KEYS)
     return replace(
         checkpoint, implies_gpt2_tokenizer=checkpoint.sizes.vocab_size == GPT2_VOCAB_SIZE
     )
 
 
-FORMAT = Format("mingpt", (*gpt2_names.LINEAR, EARLY), claims, read)
+def records(source: Source) -> list[Record]:
+    where, model = source.beside("config.json"), karpathy.gather(source).model_section
+    preset = PRESETS.get(str(model.get("model_type")), {})
+    unset = {key: size for key, size in preset.items() if model.get(key) is None}
+    sections = source.json("config.json") if model else {}
+    return [Record(where, model, SCHEMA, unset), Record(where, sections, TRAINING)]
+
+
+FORMAT = Format(
+    "mingpt",
+    (*gpt2_names.LINEAR, EARLY),
+    claims,
+    read,
+    records=records,
+    schema=SCHEMA,
+    activation_classes=("NewGELU",),
+)

@@ -1,20 +1,27 @@
-"""The settings that a whole module shows in its submodules' classes and attributes."""
+"""The evidence that a whole module gives in its submodules' classes and attributes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.containers.contents import Opaque
 from hf_gpt2_port.containers.pickles import fields
+from hf_gpt2_port.containers.state_dicts import MODULE_PARTS, unsaved_tensors
 from hf_gpt2_port.errors import not_gpt2
+from hf_gpt2_port.formats.arithmetic import PARTS, words
 from hf_gpt2_port.formats.recorded import (
-    FOREIGN_PARTS,
     HEAD_COUNT_NAMES,
     apply_recorded,
+    asking_for_activation,
     with_activation,
     with_head_count,
 )
+from hf_gpt2_port.formats.settings import TRAINING, Record, Schema
+from hf_gpt2_port.layouts.masks import require_causal
 
+Modules = Mapping[str, Opaque]
+LIBRARIES = ("torch.", "transformers.")
 ACTIVATION_PACKAGES = ("torch.nn.modules.activation.", "transformers.activations.")
 ACTIVATION_CLASSES = {
     "GELU": "gelu",
@@ -26,29 +33,84 @@ ACTIVATION_CLASSES = {
     "SiLU": "silu",
     "SiLUActivation": "silu",
 }
+IN_MLP = re.compile(r"\.(mlp|ff)\.")
+INERT_CLASSES = ("Dropout", "Identity", "Softmax", "CrossEntropyLoss")
+MASK = re.compile(r"bias|masked_bias|tril|(\w+_)?mask")
+EMBEDDINGS = Schema(harmless=r".*", fixed={"max_norm": None})
 
 
-def apply_module_attributes(checkpoint: Checkpoint, modules: Mapping[str, Opaque]) -> Checkpoint:
-    where, activations = checkpoint.origin, set()
+def apply_module_attributes(
+    checkpoint: Checkpoint, modules: Modules, own_classes: Collection[str] | None
+) -> Checkpoint:
+    """Apply what the submodules show. `own_classes` names the trainer's own activation."""
+    where, epsilons = checkpoint.origin, set()
     for name, module in modules.items():
-        attributes, kind = fields(module), module.name.rpartition(".")[2]
-        if FOREIGN_PARTS.match(kind) or kind.endswith("RMSNorm") or kind.startswith("Rotary"):
+        attributes, kind = fields(module), _kind(module)
+        if re.search(rf"(^|_)({PARTS})(_|$)", words(kind)) or kind.endswith("RMSNorm"):
             raise not_gpt2(where, f"a {kind} module")
         for values in (attributes, fields(attributes.get("hparams"))):
             for key in HEAD_COUNT_NAMES:
                 if type(count := values.get(key)) is int and count > 0:
                     checkpoint = with_head_count(checkpoint, count, f"{name} has {key}={count}")
-        if "Norm" in kind and isinstance(attributes.get("eps"), float):
-            checkpoint = apply_recorded(checkpoint, where, attributes, layer_norm_epsilon="eps")
-        if module.name.startswith(ACTIVATION_PACKAGES) and kind != "Softmax":
-            activation = _activation(kind, attributes.get("approximate"))
-            checkpoint = with_activation(checkpoint, where, activation)
-            activations.add(activation)
+        for key in ("eps", "epsilon") if "Norm" in kind else ():
+            if isinstance(attributes.get(key), float):
+                checkpoint = apply_recorded(checkpoint, where, attributes, layer_norm_epsilon=key)
+                epsilons.add(attributes[key])
         if kind == "Dropout":
             checkpoint = apply_recorded(checkpoint, where, attributes, **{_dropout_role(name): "p"})
-    if len(activations) > 1:
-        raise not_gpt2(where, f"several activations ({', '.join(sorted(activations))})")
+        for key, tensor in unsaved_tensors(module).items():
+            if MASK.fullmatch(key):
+                require_causal(where, f"{name}.{key}", tensor)
+    if len(epsilons) > 1:
+        raise not_gpt2(where, f"norms with several epsilons ({min(epsilons)}, {max(epsilons)})")
+    return _with_their_activation(checkpoint, modules, own_classes)
+
+
+def module_records(origin: str, modules: Modules) -> list[Record]:
+    """Return, as settings, the attributes of a fork's classes and the parts that it added."""
+    where, records, added = f"the modules of {origin}", [], dict[str, Any]()
+    for name, module in modules.items():
+        attributes = {k: v for k, v in fields(module).items() if not str(k).startswith("_")}
+        if not module.name.startswith(LIBRARIES):
+            records.append(Record(where, attributes, TRAINING))
+        elif _kind(module) == "Embedding":
+            records.append(Record(where, attributes, EMBEDDINGS))
+        if _has_no_parts(module) and _kind(module) not in INERT_CLASSES and not IN_MLP.search(name):
+            added[name.rpartition(".")[2]] = _kind(module)
+        added |= {key: "a tensor" for key in unsaved_tensors(module) if not MASK.fullmatch(key)}
+    return [*records, Record(where, added, Schema())]
+
+
+def _with_their_activation(
+    checkpoint: Checkpoint, modules: Modules, own_classes: Collection[str] | None
+) -> Checkpoint:
+    origin, known, own = checkpoint.origin, set(), set()
+    for name, module in modules.items():
+        kind = _kind(module)
+        if module.name.startswith(ACTIVATION_PACKAGES) and kind != "Softmax":
+            known.add(_activation(kind, fields(module).get("approximate")))
+        elif IN_MLP.search(name) and _has_no_parts(module) and kind not in INERT_CLASSES:
+            own.add(kind)
+    usual = {checkpoint.settings.activation_function} if own & set(own_classes or ()) else set()
+    if len(known | usual) > 1:
+        raise not_gpt2(origin, f"several activations ({', '.join(sorted(known | usual))})")
+    if unknown := own - set(own_classes or ()):
+        reason = f"{origin} has an activation of its own class, {min(unknown)}, but not its code."
+        return asking_for_activation(checkpoint, reason)
+    if known:
+        return with_activation(checkpoint, origin, known.pop())
+    if modules and own_classes is not None and not own and checkpoint.is_activation_assumed:
+        reason = f"{origin} has no activation module, where {checkpoint.format} has one."
+        return asking_for_activation(checkpoint, reason)
     return checkpoint
+
+
+def _kind(module: Opaque) -> str:
+    return module.name.rpartition(".")[2]
+
+
+def _has_no_parts(module: Opaque) -> bool:
+    return not any(fields(fields(module).get(part)) for part in MODULE_PARTS)
 
 
 def _activation(kind: str, approximate: object) -> str:

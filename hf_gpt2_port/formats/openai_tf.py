@@ -7,7 +7,7 @@ from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.tf_index import current_prefix
 from hf_gpt2_port.formats.base import Format, RunFiles, Source
-from hf_gpt2_port.formats.recorded import apply_recorded
+from hf_gpt2_port.formats.settings import TRAINING, Record, Schema
 from hf_gpt2_port.formats.sp_model import find_sp_model
 from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.layouts.layout import BLOCK_MATRICES, Layout, leading_axis
@@ -39,18 +39,20 @@ KEYS = {
     "n_layer": "n_layer",
     "n_head": "n_head",
 }
+SCHEMA = Schema(KEYS)
 
 
 def read(source: Source) -> Checkpoint:
     checkpoint = import_tensors(source.origin, source.tensors, [LAYOUT])
-    if params := _transformer_lm_params(source):
-        hparams = fields(source.files.json(params).get("hparams"))
-        return apply_recorded(checkpoint, params, hparams, **KEYS)
-    where = source.beside("hparams.json")
-    checkpoint = apply_recorded(checkpoint, where, source.json("hparams.json"), **KEYS)
-    return replace(
-        checkpoint, implies_gpt2_tokenizer=checkpoint.sizes.vocab_size == GPT2_VOCAB_SIZE
-    )
+    is_gpt2 = checkpoint.sizes.vocab_size == GPT2_VOCAB_SIZE and not _transformer_lm_params(source)
+    return replace(checkpoint, implies_gpt2_tokenizer=is_gpt2)
+
+
+def records(source: Source) -> list[Record]:
+    if path := _transformer_lm_params(source):
+        params = source.files.json(path)
+        return [Record(path, fields(params.get("hparams")), SCHEMA), Record(path, params, TRAINING)]
+    return [Record(source.beside("hparams.json"), source.json("hparams.json"), SCHEMA)]
 
 
 def tokenizer(source: Source, checkpoint: Checkpoint) -> Vocabulary | None:
@@ -62,7 +64,7 @@ def _transformer_lm_params(source: Source) -> Path | None:
     """That trainer keeps params.json in the run's folder, and the bundles in checkpoints/."""
     if source.path is None or source.beside("hparams.json"):
         return None
-    in_run = source.path.resolve().parent.name == "checkpoints"
+    in_run = any(folder.name == "checkpoints" for folder in source.folders)
     return source.beside("params.json") or (source.beside("../params.json") if in_run else None)
 
 
@@ -77,4 +79,5 @@ FORMAT = Format(
         [r"(?P<run>[^/]+?)(-(?P<step>\d+))?\.index"],
         is_current=lambda path: current_prefix(path.with_name("checkpoint")) == path.stem,
     ),
+    records=records,
 )

@@ -1,4 +1,4 @@
-"""Settings that a trainer recorded: checked against the tensors, then applied."""
+"""The values of recorded settings: checked against the tensors, then applied."""
 
 import math
 import re
@@ -6,23 +6,18 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from hf_gpt2_port.activations import ACTIVATIONS, canonical
+from hf_gpt2_port.activations import ACTIVATIONS, activation_called, canonical
 from hf_gpt2_port.checkpoint import Checkpoint
-from hf_gpt2_port.errors import CheckpointError, not_gpt2
+from hf_gpt2_port.containers.contents import Opaque
+from hf_gpt2_port.errors import RUN_IT, CheckpointError
 
-FOREIGN_PARTS = re.compile(r"(?<![a-z])(rope|rotary|alibi|rms_?norm|swiglu|geglu)(?![a-z])", re.I)
 HEAD_COUNT_NAMES = ("n_head", "n_heads", "num_heads", "num_attention_heads")
 
 
 def apply_recorded(
     checkpoint: Checkpoint, where: object, values: Mapping[Any, Any], **keys: str
 ) -> Checkpoint:
-    """`keys` gives the trainer's key for each field of Sizes or Settings that it records."""
-    for key, value in values.items():
-        if (value is True and FOREIGN_PARTS.search(str(key))) or (
-            isinstance(value, str) and FOREIGN_PARTS.fullmatch(value)
-        ):
-            raise not_gpt2(where, f"{key}={value}")
+    """Apply `values`, given the trainer's key for each field of Sizes or Settings in `keys`."""
     sizes = asdict(checkpoint.sizes)
     for name, key in keys.items():
         value = values.get(key)
@@ -71,21 +66,36 @@ def with_head_count(checkpoint: Checkpoint, count: int, claim: str) -> Checkpoin
 def with_activation(checkpoint: Checkpoint, where: object, name: object) -> Checkpoint:
     if not isinstance(name, str) or canonical(name) not in ACTIVATIONS:
         raise CheckpointError(
-            f"{where} has the activation {_shown(name)}, which cannot be verified here. "
+            f"{where} has the activation {shown(name)}, which cannot be verified here. "
             f"The supported ones are {', '.join(ACTIVATIONS)}."
         )
-    return replace(checkpoint.with_settings(activation_function=name), activation_basis="recorded")
+    checkpoint = checkpoint.with_settings(activation_function=name).answered("--activation")
+    return replace(checkpoint, is_activation_assumed=False)
+
+
+def asking_for_activation(checkpoint: Checkpoint, reason: str) -> Checkpoint:
+    """Open the question of the activation, which `reason` says that the source leaves open."""
+    return replace(checkpoint, is_activation_assumed=True).asking(
+        "--activation",
+        f"{reason} Pass --activation with the one in its code: gelu_new (the tanh GELU), gelu (the "
+        f"erf GELU of nn.GELU()), relu, relu2, silu or quick_gelu.\n  If unsure: {RUN_IT}",
+    )
+
+
+def named_activation(value: object) -> str | None:
+    """Return our name for an activation that is recorded as a word, a class or a function."""
+    return activation_called(value.name.rpartition(".")[2] if isinstance(value, Opaque) else value)
 
 
 def whole_number(where: object, key: str, value: Any) -> int:
-    if not re.fullmatch(r"\s*[0-9]{1,18}(\.0*)?\s*", _shown(value)):
+    if not re.fullmatch(r"\s*[0-9]{1,18}(\.0*)?\s*", shown(value)):
         raise _malformed(where, key, value, "a whole number")
     return int(float(value))
 
 
 def _fraction(where: object, key: str, value: Any) -> float:
     try:
-        number = float(_shown(value))
+        number = float(shown(value))
     except ValueError:
         number = math.nan
     if not 0 <= number <= 1:
@@ -93,9 +103,15 @@ def _fraction(where: object, key: str, value: Any) -> float:
     return number
 
 
-def _shown(value: object) -> str:
-    return str(value)[:80] if isinstance(value, str | int | float) else f"a {type(value).__name__}"
+def shown(value: object) -> str:
+    """Describe an untrusted value in a few words."""
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
+        return f"[{value[0][:80]}]"
+    if isinstance(value, Opaque):
+        return value.name[:80]
+    is_plain = isinstance(value, str | int | float | None)
+    return str(value)[:80] if is_plain else f"a {type(value).__name__}"
 
 
 def _malformed(where: object, key: str, value: object, wanted: str) -> CheckpointError:
-    return CheckpointError(f"In {where}, {key} is {_shown(value)!r}. Correct it to {wanted}.")
+    return CheckpointError(f"In {where}, {key} is {shown(value)!r}. Correct it to {wanted}.")

@@ -9,9 +9,10 @@ import torch
 from hf_gpt2_port.checkpoint import DROPOUTS, GPT2_ROWS, Checkpoint
 from hf_gpt2_port.errors import CheckpointError
 from hf_gpt2_port.formats.base import Format, Source
-from hf_gpt2_port.formats.recorded import apply_recorded
+from hf_gpt2_port.formats.settings import Record, Schema
 from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.layouts.layout import TRANSPOSE, Layout, Tensors, best_fit
+from hf_gpt2_port.layouts.masks import CAUSAL_MASKS
 from hf_gpt2_port.tensors import LazyTensor
 
 NAMES = [
@@ -34,6 +35,8 @@ KEYS = {
     "n_head": "n_heads",
     **dict.fromkeys(DROPOUTS, "drop_rate"),
 }
+# ctx_len is context_length in the book's early drafts, and the tensors show both of these.
+SCHEMA = Schema(KEYS, harmless="qkv_bias|ctx_len")
 
 
 def _layouts(head: str) -> list[Layout]:
@@ -41,7 +44,7 @@ def _layouts(head: str) -> list[Layout]:
         Layout(
             [*NAMES, *attention, *norms, (rf"^{head}(?=\.weight)|^lm_head(?=\.bias)", "out_head")],
             [TRANSPOSE],
-            [(r"\.att\.mask$", "causal masks")],
+            [(r"\.att\.mask$", CAUSAL_MASKS)],
             optional_qkv_bias=True,
         )
         for attention in (SEPARATE_QKV, FUSED_QKV)
@@ -65,18 +68,21 @@ def read(source: Source) -> Checkpoint:
             if updates.keys() & (keys := [fit.prefix + k for k in fit.layout.native_names(name)])
         }
         checkpoint = replace(checkpoint, lora=adapted)
-    # The book saves no settings. Our own export leaves them in a file named like the weights.
-    settings_file = config_name(source.path) if source.path else ""
-    for where, values in (
-        (source.origin, source.entry("config") or source.entry("cfg")),
-        (source.beside(settings_file), source.json(settings_file)),
-    ):
-        checkpoint = apply_recorded(checkpoint, where, values, **KEYS)
     return replace(
         checkpoint,
         implies_gpt2_tokenizer=checkpoint.sizes.vocab_size in GPT2_ROWS,
         reads_padding=checkpoint.is_classifier,
     )
+
+
+def records(source: Source) -> list[Record]:
+    """The book saves no settings, but its readers do, and our export names them as the weights."""
+    file = config_name(source.path) if source.path else ""
+    entries = {f"{key} of {source.origin}": source.entry(key) for key in ("config", "cfg")}
+    return [
+        *(Record(where, v, SCHEMA) for where, v in entries.items() if SCHEMA.sizes_in(v) > 1),
+        Record(source.beside(file), source.json(file), SCHEMA),
+    ]
 
 
 def config_name(weights: Path) -> str:
@@ -133,4 +139,7 @@ FORMAT = Format(
     LAYOUTS,
     claims=lambda source: best_fit(LAYOUTS, _without_lora(source.tensors)).is_good,
     read=read,
+    records=records,
+    schema=SCHEMA,
+    activation_classes=("GELU",),
 )

@@ -17,7 +17,8 @@ def find_sp_model(source: Source, params: Path | None, checkpoint: Checkpoint) -
     if vocabulary.size != rows:  # the trainer sizes its model by the tokenizer
         raise CheckpointError(
             f"{path} has {vocabulary.size:,} tokens, but {source.origin} has {rows:,} rows. "
-            "Use the sp.model of the same training run, or name it with --tokenizer."
+            "Use the sp.model of the same training run, name it with --tokenizer, or pass "
+            "--no-tokenizer."
         )
     return vocabulary
 

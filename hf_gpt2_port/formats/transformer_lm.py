@@ -5,7 +5,8 @@ from dataclasses import replace
 from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.formats.base import Format, RunFiles, Source
-from hf_gpt2_port.formats.recorded import apply_recorded, require_size
+from hf_gpt2_port.formats.recorded import require_size
+from hf_gpt2_port.formats.settings import TRAINING, Record, Schema
 from hf_gpt2_port.formats.sp_model import find_sp_model
 from hf_gpt2_port.layouts.importing import PROJECTIONS, import_tensors
 from hf_gpt2_port.layouts.layout import TRANSPOSE, Layout
@@ -23,6 +24,7 @@ KEYS = {
     "n_layer": "n_layer",
     "n_head": "n_head",
 }
+SCHEMA = Schema(KEYS, harmless="n_embed|gradient_checkpointing")
 
 
 def read(source: Source) -> Checkpoint:
@@ -30,8 +32,12 @@ def read(source: Source) -> Checkpoint:
     where, hparams = source.beside("params.json"), fields(source.json("params.json").get("hparams"))
     embedding_width = checkpoint.tensors[EMBEDDING].shape[1]
     require_size(checkpoint, where, "n_embed", hparams.get("n_embed"), embedding_width)
-    checkpoint = apply_recorded(checkpoint, where, hparams, **KEYS)
     return replace(checkpoint, default_padding=GPT2_VOCAB_SIZE)
+
+
+def records(source: Source) -> list[Record]:
+    where, params = source.beside("params.json"), source.json("params.json")
+    return [Record(where, fields(params.get("hparams")), SCHEMA), Record(where, params, TRAINING)]
 
 
 def tokenizer(source: Source, checkpoint: Checkpoint) -> Vocabulary | None:
@@ -45,4 +51,6 @@ FORMAT = Format(
     read=read,
     tokenizer=tokenizer,
     run_files=RunFiles("transformer-lm", [r"model\.pkl", r"model\.pt", r"model-prev\.pt"]),
+    records=records,
+    schema=SCHEMA,
 )

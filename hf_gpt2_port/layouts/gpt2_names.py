@@ -1,9 +1,10 @@
 """Hugging Face's own names, which nanoGPT and its kin use for transposed matrices."""
 
 from hf_gpt2_port.layouts.layout import TRANSPOSE, Layout, Tensors, best_fit
+from hf_gpt2_port.layouts.masks import CAUSAL_MASKS
 
 # The leading dot matters: c_attn.bias is a real bias.
-MASKS = [(r"\.attn\.(bias|masked_bias)$", "causal masks")]
+MASKS = [(r"\.attn\.(bias|masked_bias)$", CAUSAL_MASKS)]
 IN_TRANSFORMER = (r"^(?!lm_head|score)", "transformer.")
 
 CONV1D = (

@@ -7,13 +7,15 @@ from dataclasses import replace
 
 from hf_gpt2_port import limits
 from hf_gpt2_port.checkpoint import EMBEDDING, HEADS, LM_HEAD, SCORE, Checkpoint, Notes, Sizes
-from hf_gpt2_port.errors import CheckpointError, not_gpt2, some
+from hf_gpt2_port.errors import MERGE_IT, RUN_IT, CheckpointError, not_gpt2, some
 from hf_gpt2_port.layouts.layout import Fit, Layout, Tensors, best_fit
+from hf_gpt2_port.layouts.masks import CAUSAL_MASKS, require_causal
 from hf_gpt2_port.tensors import FLOAT_DTYPES, LazyTensor, dtype_name
 
 # Tensors that some trainers have and GPT-2 has no place for. They are folded in later.
 HEAD_BIAS = "lm_head.bias"
 PROJECTIONS = ("in_proj.weight", "in_proj.bias", "out_proj.weight", "out_proj.bias")
+RENAME_IT = f"Names do not show what a model computes. {RUN_IT} There, --rename is rename=[...]."
 
 
 def import_tensors(
@@ -43,7 +45,9 @@ def import_tensors(
     known = {key for name in wanted for key in spelled[name]}
     leftover = {key: _drop_rule(layout, key) for key in native if key not in known}
     missing = [key for name in wanted for key in spelled[name] if key not in native]
-    _require_complete(origin, missing, [key for key, rule in leftover.items() if not rule], fit)
+    _require_complete(origin, missing, {k: native[k] for k in leftover if not leftover[k]}, fit)
+    for key in (key for key, rule in leftover.items() if rule == CAUSAL_MASKS):
+        require_causal(origin, key, native[key])
 
     tensors = {name: _convert(origin, layout, name, spelled[name], native) for name in wanted}
     expected = _expected_shapes(origin, tensors, sum(n.endswith("ln_1.weight") for n in body))
@@ -114,7 +118,7 @@ def _biases_never_trained(layout: Layout, absent: list[str], body: Iterable[str]
     return next((kind for kind in kinds if set(kind) <= set(absent)), [])
 
 
-def _require_complete(origin: str, missing: list[str], unknown: list[str], fit: Fit) -> None:
+def _require_complete(origin: str, missing: list[str], unknown: Tensors, fit: Fit) -> None:
     if not missing and not unknown:
         return
     if missing == _spell(fit, "wpe.weight") and not unknown:
@@ -127,15 +131,25 @@ def _require_complete(origin: str, missing: list[str], unknown: list[str], fit: 
     norm_biases = _spell(fit, "ln_f.bias") + _spell(fit, "h.0.ln_1.bias")
     if set(norm_biases) <= set(missing) and not unknown:
         lines.append("Norms without a bias suggest RMSNorm, which stock GPT-2 cannot compute.")
-    elif missing and unknown:
-        lines.append("If only the names differ, map them with --rename 'REGEX=REPLACEMENT'.")
-    elif missing:
-        lines.append("Nothing is filled in from elsewhere: use a complete checkpoint.")
     else:
-        lines.append(
-            "If they play no part in the model's output, drop them with --rename '^NAME$='."
-        )
+        lines.append(_advice(missing, unknown))
     raise CheckpointError("\n  ".join(lines))
+
+
+def _advice(missing: list[str], unknown: Tensors) -> str:
+    """Give a next step that cannot lose anything that was trained."""
+    if not unknown:
+        return "Nothing is filled in from elsewhere: use a complete checkpoint."
+    if any("lora" in key.lower() for key in unknown):
+        return f"These are LoRA tensors, which are trained. {MERGE_IT}"
+    if missing:
+        return RENAME_IT
+    if all(not t.dtype.is_floating_point and not t.shape for t in unknown.values()):
+        return "These are whole numbers. If they only count steps, drop them: --rename '^NAME$='."
+    return (
+        "They may have been trained, and stock GPT-2 has no place for them. Merge them into the "
+        "other weights with the code that added them, or use a converter for that architecture."
+    )
 
 
 def _convert(

@@ -31,12 +31,13 @@ class Fit:
 
     layout: "Layout"
     prefix: str
-    landmarks: int
     matches: int
+    # Every prefix under which the layout finds a model.
+    models: tuple[str, ...]
 
     @property
     def is_good(self) -> bool:
-        return 2 * self.landmarks > len(LANDMARKS)
+        return self.prefix in self.models
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,8 @@ class Layout:
                     matches[key[:start]] += 1
                     landmarks[key[:start]] += is_landmark
         prefix = max(matches, key=matches.__getitem__, default="")
-        return Fit(self, prefix, landmarks[prefix], matches[prefix])
+        models = tuple(each for each, count in landmarks.items() if 2 * count > len(LANDMARKS))
+        return Fit(self, prefix, matches[prefix], models)
 
     @cached_property
     def _probes(self) -> dict[str, bool]:

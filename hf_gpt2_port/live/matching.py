@@ -95,7 +95,7 @@ def match_module(module: nn.Module, checkpoint: Checkpoint, options: ReadOptions
             raise unknown_head_count(checkpoint)
     note = "confirmed the settings by running the module"
     return Match(
-        replace(best, activation_basis="recorded").noting("steps", note), samples, max(errors)
+        replace(best, is_activation_assumed=False).noting("steps", note), samples, max(errors)
     )
 
 

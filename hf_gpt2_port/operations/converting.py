@@ -12,17 +12,27 @@ from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.operations.preparing import (
     finish,
     named_inputs,
+    require_answers,
     resolve,
     source_files,
 )
-from hf_gpt2_port.options import ModelOptions, PathLike, UploadOptions, parse_size, validate
+from hf_gpt2_port.options import (
+    ModelOptions,
+    PathLike,
+    UploadOptions,
+    answers,
+    parse_size,
+    validate,
+)
 from hf_gpt2_port.output.card import CardOptions, starting_card, write_card
 from hf_gpt2_port.output.shards import with_first_batch_started
 from hf_gpt2_port.output.staging import staged
 from hf_gpt2_port.output.usage import literal, usage
 from hf_gpt2_port.paths import output_path, user_path
 from hf_gpt2_port.report import Report
-from hf_gpt2_port.sources.reading import read_source, with_gpt2_tokenizer
+from hf_gpt2_port.sources.reading import read_source
+from hf_gpt2_port.sources.tokenizer_choice import with_gpt2_tokenizer
+from hf_gpt2_port.transforms.classifiers import asking_how_it_was_padded
 
 # No more than this is in memory at once.
 DEFAULT_SHARD_SIZE = "500MB"
@@ -69,7 +79,8 @@ def convert(
             checkpoint = read_source(source, files, options)
             stage.require_free(files.paths)
             resolved = resolve(checkpoint, source, options)
-            checkpoint = finish(with_gpt2_tokenizer(resolved.checkpoint, files), options)
+            checkpoint = finish(with_gpt2_tokenizer(resolved.checkpoint, files, options), options)
+            require_answers(asking_how_it_was_padded(checkpoint))
 
             to_save = with_first_batch_started(checkpoint, shard_size, background)
             expected = background.start(reference.expect, checkpoint, resolved.checkpoint)
@@ -81,7 +92,7 @@ def convert(
             measured, sample = write_and_verify(
                 to_save, expected, resolved.match, stage, shard_size, prompt
             )
-            report = Report.of(checkpoint, files, verification=measured)
+            report = Report.of(checkpoint, files, verification=measured, answers=answers(options))
             write_card(model_card, checkpoint, report, stage.folder)
             written = record.write_record(stage.folder, report.to_record())
         stage.place()

@@ -13,11 +13,12 @@ from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.errors import UsageError, VerificationError
 from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.operations.preparing import named_inputs, resolve, source_files, wanted_dtype
-from hf_gpt2_port.options import ExportOptions, PathLike, validate
+from hf_gpt2_port.options import ExportOptions, PathLike, answers, validate
 from hf_gpt2_port.output.staging import staged
 from hf_gpt2_port.paths import output_path
 from hf_gpt2_port.report import Report
-from hf_gpt2_port.sources.reading import read_source, with_gpt2_tokenizer
+from hf_gpt2_port.sources.reading import read_source
+from hf_gpt2_port.sources.tokenizer_choice import with_gpt2_tokenizer
 from hf_gpt2_port.targets import llmc, nanogpt, openai_tf, scratch
 from hf_gpt2_port.targets.base import Target
 from hf_gpt2_port.tokenization.writing import write_tokenizer
@@ -57,7 +58,7 @@ def export(
             exact = resolved.checkpoint
             checkpoint = with_dtype(exact, wanted_dtype(options))
             target.require_holds(checkpoint)
-            checkpoint = with_gpt2_tokenizer(checkpoint, files)
+            checkpoint = with_gpt2_tokenizer(checkpoint, files, options)
 
             files.require_intact()
             path = stage.folder / (stage.destination.name if is_file else target.file_name)
@@ -66,7 +67,9 @@ def export(
             checkpoint = _keep_tokenizer(checkpoint, target, None if is_file else stage.folder)
             checkpoint, measured = _costs(exact, checkpoint, target)
             measured |= {"module_error": resolved.match.error} if resolved.match else {}
-            report = Report.of(checkpoint, files, verification=measured, exported_to=to)
+            report = Report.of(
+                checkpoint, files, verification=measured, exported_to=to, answers=answers(options)
+            )
             written = (
                 [path.name] if is_file else record.write_record(stage.folder, report.to_record())
             )
@@ -76,7 +79,9 @@ def export(
 
 
 def _read_back(checkpoint: Checkpoint, target: Target, path: Path, scratch_folder: Path) -> None:
-    again = fold(read_source(path, SourceFiles(scratch_folder), {"format": target.name}))
+    again = fold(
+        read_source(path, SourceFiles(scratch_folder), {"format": target.name, "tokenizer": False})
+    )
     problems = compare_tensors(checkpoint, again.tensors)
     if again.settings.n_head != checkpoint.n_head:
         problems.append(f"the head count is {again.settings.n_head}, not {checkpoint.n_head}")

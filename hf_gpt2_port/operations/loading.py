@@ -6,7 +6,8 @@ from torch import nn
 
 from hf_gpt2_port.operations.preparing import finish, resolve, source_files
 from hf_gpt2_port.options import ModelOptions, PathLike, validate
-from hf_gpt2_port.sources.reading import read_source, with_gpt2_tokenizer
+from hf_gpt2_port.sources.reading import read_source
+from hf_gpt2_port.sources.tokenizer_choice import with_gpt2_tokenizer
 
 if TYPE_CHECKING:
     from hf_gpt2_port.output.pretrained import Model
@@ -22,7 +23,7 @@ def load(source: PathLike | nn.Module, **options: Unpack[ModelOptions]) -> "Mode
         checkpoint = read_source(source, files, options)
         checkpoint = resolve(checkpoint, source, options).checkpoint
         if checkpoint.is_classifier:  # its pad_token_id depends on the tokenizer
-            checkpoint = with_gpt2_tokenizer(checkpoint, files)
+            checkpoint = with_gpt2_tokenizer(checkpoint, files, options)
         checkpoint = finish(checkpoint, options)
 
         from hf_gpt2_port.output.pretrained import build_model, quiet_transformers

@@ -14,7 +14,7 @@ from hf_gpt2_port import progress
 from hf_gpt2_port.background import Background
 from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.containers.contents import torch_dtype
-from hf_gpt2_port.errors import CheckpointError, PortError
+from hf_gpt2_port.errors import CheckpointError, MissingSettingError, PortError
 from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.live.matching import Match, match_module
 from hf_gpt2_port.memory import reusing_memory
@@ -82,7 +82,10 @@ def named_inputs(source: AnySource, options: ReadOptions) -> list[Path]:
 
 
 def resolve(checkpoint: Checkpoint, source: AnySource, options: ReadOptions) -> Resolved:
+    """Settle every setting, by running a module or by measuring, and fold what GPT-2 lacks."""
     match = None
+    require_answers(without_what_a_run_settles(checkpoint, source))
+    checkpoint = replace(checkpoint, questions={})
     if isinstance(source, nn.Module):
         require_finite(checkpoint)
         match = match_module(source, checkpoint, options)
@@ -94,6 +97,18 @@ def resolve(checkpoint: Checkpoint, source: AnySource, options: ReadOptions) -> 
         probe = fold(replace(checkpoint, unfolded={})) if checkpoint.is_classifier else folded
         folded = with_measured_head_count(folded, probe)
     return Resolved(folded, match)
+
+
+def without_what_a_run_settles(checkpoint: Checkpoint, source: AnySource) -> Checkpoint:
+    """Close the questions about the arithmetic if the source is a module, which will be run."""
+    is_live = isinstance(source, nn.Module)
+    return checkpoint.answered("--activation", "--ignore-setting") if is_live else checkpoint
+
+
+def require_answers(checkpoint: Checkpoint) -> None:
+    """Raise all the open questions at once."""
+    if checkpoint.questions:
+        raise MissingSettingError("\n".join(checkpoint.questions.values()))
 
 
 def finish(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from torch import nn
 
@@ -10,12 +10,15 @@ from hf_gpt2_port import record, reference
 from hf_gpt2_port.checkpoint import GPT2_REPOSITORY, Checkpoint
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.errors import VerificationError
+from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.formats.recorded import apply_recorded
 from hf_gpt2_port.operations.preparing import resolve, source_files
-from hf_gpt2_port.options import PathLike, ReadOptions, validate
+from hf_gpt2_port.options import PathLike, ReadOptions, answers, validate
 from hf_gpt2_port.report import Report
 from hf_gpt2_port.sources.addresses import obtain
-from hf_gpt2_port.sources.reading import read_source, with_gpt2_tokenizer
+from hf_gpt2_port.sources.reading import read_source
+from hf_gpt2_port.sources.tokenizer_choice import with_gpt2_tokenizer
+from hf_gpt2_port.tokenization.self_padding import PAD_TOKEN, can_pad_itself
 from hf_gpt2_port.verification.tensors import stored_tensors
 
 
@@ -28,12 +31,16 @@ def verify(
     """
     validate(options, ReadOptions)
     with source_files(options) as files:
-        path = obtain(folder, options.get("base_url"))
+        path = obtain(folder, files, options.get("base_url")).path
         stored, written = stored_tensors(path, files.scratch), record.read_record(path) or {}
-        checkpoint = read_source(source, files, options)
+        told = cast(ReadOptions, answers(fields(written.get("answers"))) | dict(options))
+        checkpoint = read_source(source, files, told)
         if not isinstance(source, nn.Module):
             checkpoint = _as_it_was_told(checkpoint, written, path / record.NAME)
-        checkpoint = with_gpt2_tokenizer(resolve(checkpoint, source, options).checkpoint, files)
+        checkpoint = resolve(checkpoint, source, told).checkpoint
+        if checkpoint.implies_gpt2_tokenizer:
+            checkpoint = with_gpt2_tokenizer(checkpoint, files, told)
+        checkpoint = _as_the_folder_pads(checkpoint, written, path, files)
 
         from hf_gpt2_port.output.pretrained import quiet_transformers
         from hf_gpt2_port.verification.allowances import with_the_folders_choices
@@ -52,6 +59,22 @@ def verify(
         return Report.of(checkpoint, files, verification=findings.measured)
 
 
+def _as_the_folder_pads(
+    checkpoint: Checkpoint, written: dict[str, Any], folder: Path, files: SourceFiles
+) -> Checkpoint:
+    """Expect the book's padding of a tokenizer that claims to do it, and of no other."""
+    path, length = (
+        folder / "tokenizer_config.json",
+        fields(written.get("model")).get("padded_length"),
+    )
+    if length is None and checkpoint.is_classifier and path.is_file():
+        config = SourceFiles(files.scratch).json(path)
+        length = config.get("model_max_length") if config.get("pad_token") == PAD_TOKEN else None
+    is_valid = type(length) is int and 0 < length <= checkpoint.sizes.n_positions
+    can_pad = checkpoint.vocabulary and can_pad_itself(checkpoint.vocabulary)
+    return replace(checkpoint, padded_length=length if is_valid and can_pad else None)
+
+
 def _as_it_was_told(checkpoint: Checkpoint, written: dict[str, Any], where: Path) -> Checkpoint:
     """What the source leaves open comes from conversion.json. config.json is what is on trial."""
     model, tokenizer = fields(written.get("model")), fields(written.get("tokenizer"))
@@ -61,7 +84,7 @@ def _as_it_was_told(checkpoint: Checkpoint, written: dict[str, Any], where: Path
         checkpoint = replace(checkpoint, implies_gpt2_tokenizer=False)
     taken = [] if checkpoint.settings.n_head else ["n_head"]
     was_changed = model.get("activation_function") != checkpoint.settings.activation_function
-    if was_changed and checkpoint.activation_basis != "recorded":
+    if (was_changed and checkpoint.is_activation_assumed) or "--activation" in checkpoint.questions:
         taken.append("activation_function")
     checkpoint = apply_recorded(checkpoint, where, model, **{key: key for key in taken})
     scale = model.get("lora_scale")

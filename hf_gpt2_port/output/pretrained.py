@@ -14,7 +14,7 @@ from transformers.utils import logging
 
 from hf_gpt2_port import host
 from hf_gpt2_port.checkpoint import EMBEDDING, LM_HEAD, Checkpoint, stored_name
-from hf_gpt2_port.errors import PortError, some
+from hf_gpt2_port.errors import PortError, parsing, some
 from hf_gpt2_port.memory import on_meta_device
 from hf_gpt2_port.output.configs import generation_entries, model_entries
 
@@ -41,9 +41,17 @@ def build_model(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Model:
     with host.patching:  # from_pretrained, on another thread, turns tying off
         model.tie_weights()
     if not checkpoint.is_classifier:
-        model.generation_config = GenerationConfig(**generation_entries(checkpoint))
+        model.generation_config = _generation_config(checkpoint)
     model.train(False)
     return model
+
+
+def _generation_config(checkpoint: Checkpoint) -> GenerationConfig:
+    with parsing(f"The generation config of {checkpoint.origin}", "one that transformers accepts"):
+        config = GenerationConfig(**generation_entries(checkpoint))
+        # As from_pretrained does. Otherwise saving refuses, say, a temperature with no do_sample.
+        config._original_object_hash = hash(config)
+    return config
 
 
 @host.shared

@@ -22,15 +22,11 @@ def sample(checkpoint: Checkpoint, model: Any, tokenizer: Any | None, prompt: st
     prompt = prompt.encode(errors="replace").decode()
     if vocabulary.kind == CHARACTERS and (foreign := set(prompt) - vocabulary.ids.keys()):
         return f"(none, since the model has no character {min(foreign)!r})"
-    ids = tokenizer(prompt, verbose=False)["input_ids"]
-    if not ids and tokenizer.bos_token_id is None:
+    ids = tokenizer(prompt, truncation=checkpoint.is_classifier, verbose=False)["input_ids"]
+    if not ids and (tokenizer.bos_token_id is None or checkpoint.is_classifier):
         return "(none, since the prompt is empty)"
     ids = ids or [tokenizer.bos_token_id]
     if checkpoint.is_classifier:
-        length = checkpoint.padded_length
-        if checkpoint.reads_padding and not (length and tokenizer.pad_token):
-            return "(none, since it is not known how texts were padded in training)"
-        ids = (ids + [tokenizer.pad_token_id] * length)[:length] if length else ids[:context]
         label = model(torch.tensor([ids])).logits.argmax().item()
         return f"{prompt} -> {checkpoint.config['id2label'][label]}"
     if len(ids) >= context:

@@ -20,6 +20,7 @@ from hf_gpt2_port.folder_names import SHARD_INDEX, WEIGHTS
 from hf_gpt2_port.memory import dense, reusing_memory
 from hf_gpt2_port.output.pretrained import Model, build_model
 from hf_gpt2_port.output.shards import Shard, batches
+from hf_gpt2_port.tokenization.self_padding import padding_itself
 from hf_gpt2_port.tokenization.writing import write_json, write_tokenizer
 
 
@@ -33,7 +34,10 @@ def save_folder(checkpoint: Checkpoint, folder: Path, max_shard_size: int) -> No
     for weights in folder.glob("*.safetensors"):  # written as 0600, whatever the umask
         shutil.copymode(config, weights)
     sizes = checkpoint.sizes
-    write_tokenizer(checkpoint.vocabulary, folder, sizes.vocab_size, sizes.n_positions)
+    vocabulary = checkpoint.vocabulary
+    if vocabulary and checkpoint.padded_length:
+        vocabulary = padding_itself(vocabulary, checkpoint.padded_length, sizes.n_positions)
+    write_tokenizer(vocabulary, folder, sizes.vocab_size, sizes.n_positions)
 
 
 def _save_model(checkpoint: Checkpoint, folder: Path, max_shard_size: int) -> None:

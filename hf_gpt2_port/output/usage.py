@@ -32,8 +32,7 @@ def _generating(checkpoint: Checkpoint, location: str) -> list[str]:
 
 
 def _classifying(checkpoint: Checkpoint, location: str) -> list[str]:
-    vocabulary = checkpoint.vocabulary
-    if vocabulary is None or (checkpoint.reads_padding and not vocabulary.options.get("pad_token")):
+    if checkpoint.vocabulary is None:
         how = "padded as in training" if checkpoint.reads_padding else "of one text"
         return [
             "import torch",
@@ -42,22 +41,10 @@ def _classifying(checkpoint: Checkpoint, location: str) -> list[str]:
             f"ids = torch.tensor([[0]])  # the token ids {how}",
             "print(model.config.id2label[model(ids).logits.argmax().item()])",
         ]
-    lines = [
+    return [
         "from transformers import pipeline",
         f'classify = pipeline("text-classification", {location})',
-    ]
-    texts, padding = f"[{literal(_prompt(checkpoint))}]", 'padding="max_length", truncation=True'
-    if not checkpoint.reads_padding:
-        return [*lines, f"print(classify({texts}, truncation=True))"]
-    if checkpoint.padded_length:
-        return [
-            *lines,
-            f"print(classify({texts}, {padding}, max_length={checkpoint.padded_length}))",
-        ]
-    return [
-        *lines,
-        "def labels(texts, padded_length):  # the length that texts were padded to in training",
-        f"    return classify(texts, {padding}, max_length=padded_length)",
+        f"print(classify([{literal(_prompt(checkpoint))}], truncation=True))",
     ]
 
 

@@ -1,75 +1,99 @@
-"""Read a source into a Checkpoint, with the user's options and its tokenizer."""
+"""Read a source into a Checkpoint, and account for all the evidence that comes with it."""
 
 import re
 from dataclasses import replace
+from functools import reduce
 
 from torch import nn
 
-from hf_gpt2_port import record
 from hf_gpt2_port.activations import GELU_FORMS, canonical
-from hf_gpt2_port.checkpoint import EMBEDDING, GPT2_REPOSITORY, Checkpoint
+from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.containers.contents import Opaque
 from hf_gpt2_port.containers.live_module import module_state
 from hf_gpt2_port.containers.opening import open_weights
-from hf_gpt2_port.errors import CheckpointError, UsageError, some
+from hf_gpt2_port.errors import UsageError, some
 from hf_gpt2_port.files import SourceFiles
+from hf_gpt2_port.formats import settings
 from hf_gpt2_port.formats.base import Format, Source
 from hf_gpt2_port.formats.detection import detect
-from hf_gpt2_port.formats.module_attributes import apply_module_attributes
-from hf_gpt2_port.formats.recorded import with_activation, with_head_count
+from hf_gpt2_port.formats.module_attributes import apply_module_attributes, module_records
+from hf_gpt2_port.formats.recorded import asking_for_activation, with_activation, with_head_count
+from hf_gpt2_port.formats.stray_settings import stray_records
 from hf_gpt2_port.layouts.importing import grouped
-from hf_gpt2_port.options import PathLike, ReadOptions
+from hf_gpt2_port.options import PathLike, ReadOptions, texts
+from hf_gpt2_port.sources.adapters import asking_about_adapters
 from hf_gpt2_port.sources.addresses import obtain
 from hf_gpt2_port.sources.locating import locate
-from hf_gpt2_port.tensors import same_bits
-from hf_gpt2_port.tokenization.byte_level import HF_NAMES, read_byte_level
-from hf_gpt2_port.tokenization.finding import read_tokenizer
-from hf_gpt2_port.tokenization.pretrained import find_pretrained
-from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
+from hf_gpt2_port.sources.several_models import Models
+from hf_gpt2_port.sources.tokenizer_choice import with_tokenizer
 
 AnySource = PathLike | nn.Module
+UNCHANGED = "the trainer's code is unchanged; to prove it, {}"
+PROOF_IN_TORCH = "pass the live model to convert() in Python"
+PROOF_ELSEWHERE = "compare its logits with this model's"
+RENAMED = (
+    "names were changed by --rename, so the arithmetic, and the orientation of the square "
+    "matrices, are unchecked"
+)
 
 
 def read_source(address: AnySource, files: SourceFiles, options: ReadOptions) -> Checkpoint:
-    """Settings may still be unknown, and nothing is folded yet."""
+    """Read a path, an address or a module. Questions may still be open, and nothing is folded."""
     if isinstance(address, nn.Module):
-        source = Source(None, module_state(address), files, options)
-    else:
-        path = locate(obtain(address, options.get("base_url")), files, options)
-        source = Source(path, open_weights(path, files), files, options)
-    format = detect(source)
-    checkpoint = replace(format.read(source), format=format.name)
-    checkpoint = _with_options(apply_module_attributes(checkpoint, source.state.modules), options)
-    for part in (source, *source.companions):
-        for verify_checksums in part.state.checks:
-            files.check(verify_checksums)
-    return _with_tokenizer(_noting_the_rest(checkpoint, source), source, format)
-
-
-def with_gpt2_tokenizer(checkpoint: Checkpoint, files: SourceFiles) -> Checkpoint:
-    """Apart from reading, because it may need the network."""
-    if not checkpoint.implies_gpt2_tokenizer:
-        return checkpoint
-    from hf_gpt2_port.sources.hub import gpt2_tokenizer_files
-
-    if paths := gpt2_tokenizer_files(HF_NAMES):
-        vocabulary = read_byte_level(paths[0], paths[1], SourceFiles(files.scratch))
-        return replace(checkpoint, vocabulary=replace(vocabulary, origin=GPT2_REPOSITORY))
-    note = f"GPT-2's tokenizer could not be downloaded: it is at hf:{GPT2_REPOSITORY}"
-    return checkpoint.noting("limits", note)
+        checkpoint, source, format = _read(Source(None, module_state(address), files, options))
+        return with_tokenizer(checkpoint, source, format, None)
+    obtained = obtain(address, files, options.get("base_url"))
+    found = locate(obtained.path, files, options)
+    state = open_weights(found.path, files, options.get("weights"))
+    checkpoint, source, format = _read(Source(found.path, state, files, options))
+    checkpoint = asking_about_adapters(checkpoint, found, leave_out=options.get("adapter") is False)
+    if others := obtained.others or found.others:
+        note = f"other checkpoints there, which were not taken: {some(others)}"
+        checkpoint = checkpoint.noting("notices", note)
+    proof = PROOF_IN_TORCH if source.is_torch else PROOF_ELSEWHERE
+    checkpoint = checkpoint.noting("assumptions", UNCHANGED.format(proof))
+    if source.is_renamed:
+        checkpoint = checkpoint.noting("limits", RENAMED)
+    return with_tokenizer(checkpoint, source, format, obtained.top or found.folder)
 
 
 def noting_assumptions(checkpoint: Checkpoint) -> Checkpoint:
-    if checkpoint.activation_basis == "assumed":
-        name = checkpoint.settings.activation_function
-        checkpoint = checkpoint.noting(
-            "assumptions",
-            f"the {GELU_FORMS[name]} GELU ({name}), the trainer's default; --activation changes it",
-        )
+    """List what is taken for granted, now that all else has had its say."""
+    notes, name = [], checkpoint.settings.activation_function
     if checkpoint.implies_gpt2_tokenizer:
-        note = "GPT-2's tokenizer, from the size of the vocabulary; --tokenizer changes it"
-        checkpoint = checkpoint.noting("assumptions", note)
-    return checkpoint
+        notes.append("GPT-2's tokenizer, from the size of the vocabulary; --tokenizer changes it")
+    if checkpoint.is_activation_assumed and name in GELU_FORMS:
+        form = f"the {GELU_FORMS[name]} GELU ({name})"
+        notes.append(f"{form}, the trainer's usual one; --activation changes it")
+    assumptions = (*notes, *checkpoint.notes.assumptions)
+    return replace(checkpoint, notes=replace(checkpoint.notes, assumptions=assumptions))
+
+
+def _read(source: Source) -> tuple[Checkpoint, Source, Format]:
+    models = Models(source, detect(source))
+    source = models.chosen()
+    format = detect(source) if source is not models.source else models.format
+    ignored = texts(source.options, "ignore_setting")
+    records = list(format.records(source))
+    if source.path:  # a live module is run, which shows more than what it happens to hold
+        records += stray_records(source, records, format.schema)
+        records += module_records(source.origin, source.state.modules)
+    settings.require_stock(records, ignored)
+
+    checkpoint = replace(format.read(source), format=format.name)
+    checkpoint = reduce(settings.honour, records, checkpoint)
+    checkpoint = apply_module_attributes(
+        checkpoint, source.state.modules, format.activation_classes
+    )
+    if source.is_renamed and checkpoint.is_activation_assumed:
+        reason = f"{source.origin} does not record its activation, and new names cannot show it."
+        checkpoint = asking_for_activation(checkpoint.answered("--activation"), reason)
+    checkpoint = _with_options(checkpoint, source.options)
+    checkpoint = settings.asking_about_the_rest(checkpoint, records, ignored)
+    for part in (source, *source.companions):
+        for verify_checksums in part.state.checks:
+            source.files.check(verify_checksums)
+    return _noting_the_rest(models.accounted_for(checkpoint), source), source, format
 
 
 def _with_options(checkpoint: Checkpoint, options: ReadOptions) -> Checkpoint:
@@ -77,9 +101,10 @@ def _with_options(checkpoint: Checkpoint, options: ReadOptions) -> Checkpoint:
         checkpoint = with_head_count(checkpoint, count, f"--n-head is {count}")
     if name := options.get("activation"):
         own = checkpoint.settings.activation_function
-        if checkpoint.activation_basis == "recorded" and canonical(name) != canonical(own):
+        if not checkpoint.is_activation_assumed and canonical(name) != canonical(own):
             raise UsageError(
-                f"--activation is {name}, but {checkpoint.origin} records {own}. Leave it out."
+                f"--activation is {name}, but {checkpoint.origin} records {own}. Leave out, or "
+                "correct, the one that is wrong."
             )
         checkpoint = with_activation(checkpoint, "--activation", name)
     if (scale := options.get("lora_scale")) is not None:
@@ -100,31 +125,3 @@ def _noting_the_rest(checkpoint: Checkpoint, source: Source) -> Checkpoint:
     if plain:
         checkpoint = checkpoint.noting("dropped", f"beside the weights: {some(plain, 12)}")
     return checkpoint
-
-
-def _with_tokenizer(checkpoint: Checkpoint, source: Source, format: Format) -> Checkpoint:
-    implied = checkpoint.implies_gpt2_tokenizer
-    vocabulary: Vocabulary | None
-    if address := source.options.get("tokenizer"):
-        path = obtain(address, source.options.get("base_url"), weights=False)
-        vocabulary = read_tokenizer(path, source.files)
-    else:
-        vocabulary = format.tokenizer(source, checkpoint)
-    # Our own export keeps, in Hugging Face's files, a tokenizer that its trainer has no place for.
-    ours = record.read_record(source.path.parent) if source.path else None
-    if vocabulary is None and source.path and ours and source.path.name in ours["files"]:
-        vocabulary, implied = find_pretrained(source.path, source.files), False
-    rows = checkpoint.sizes.vocab_size
-    if vocabulary and vocabulary.size > rows:
-        raise CheckpointError(
-            f"The tokenizer ({vocabulary.origin}) has {vocabulary.size:,} tokens, but "
-            f"{checkpoint.origin} has only {rows:,} rows. Name the model's own with --tokenizer."
-        )
-    implied = implied and vocabulary is None and not _ends_in_padding(checkpoint)
-    return replace(checkpoint, vocabulary=vocabulary, implies_gpt2_tokenizer=implied)
-
-
-def _ends_in_padding(checkpoint: Checkpoint) -> bool:
-    """A smaller vocabulary that was padded to GPT-2's size has no trained end-of-text row."""
-    before, last = checkpoint.tensors[EMBEDDING].load()[GPT2_VOCAB_SIZE - 2 : GPT2_VOCAB_SIZE]
-    return same_bits(before, last) or not last.any()

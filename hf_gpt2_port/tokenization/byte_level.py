@@ -30,7 +30,7 @@ def find_byte_level(near: Path, names: tuple[str, str], files: SourceFiles) -> V
     if found := tokens or merges:
         raise CheckpointError(
             f"{found} is only half of the tokenizer: {names[bool(tokens)]} is missing. "
-            "Copy it there, or pass --tokenizer."
+            "Copy it there, or pass --tokenizer or --no-tokenizer."
         )
     return None
 

@@ -14,7 +14,7 @@ def read_characters(path: Path, files: SourceFiles) -> Vocabulary:
         raise unsupported(
             path,
             "not a table of single characters under 'stoi', but another kind of vocabulary",
-            "Pass its tokenizer.json with --tokenizer.",
+            "Pass its tokenizer.json with --tokenizer, or pass --no-tokenizer.",
         )
     require_token_ids(path, table)
     # With an unknown token that is not in the table, a foreign character raises, as it does in

@@ -1,5 +1,7 @@
 """The tokenizer that a user points to, as a folder or as one of its files."""
 
+import os
+import re
 from pathlib import Path
 
 from hf_gpt2_port.errors import CheckpointError
@@ -16,6 +18,21 @@ from hf_gpt2_port.tokenization.characters import read_characters
 from hf_gpt2_port.tokenization.pretrained import find_pretrained, read_tokenizer_json
 from hf_gpt2_port.tokenization.sentence_piece import looks_like_sentencepiece, read_sentencepiece
 from hf_gpt2_port.tokenization.vocabulary import Vocabulary
+
+# What tokenizers are called, whether or not we can read them.
+TOKENIZER_FILE = re.compile(
+    r"[^/]+\.(model|spm|tiktoken|bpe)|([^/]*[._-])?(vocab(ulary)?|merges|stoi|itos)\.(json|txt|pkl)"
+    r"|vocab_[^/]+\.txt|(?!tokenizer_config)[^/]*tokenizer[^/]*\.(json|pkl)"
+    r"|encoder\.json|meta\.pkl|dict\.txt"
+)
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    """List the files in a folder that are named like a tokenizer's, and are not weights."""
+    names = os.listdir(folder) if os.access(folder, os.R_OK) and folder.is_dir() else []
+    paths = (folder / n for n in sorted(names) if TOKENIZER_FILE.fullmatch(n) and n[0] != ".")
+    readable = (path for path in paths if path.is_file() and os.access(path, os.R_OK))
+    return [path for path in readable if sniff(path) not in (Kind.ZIP, Kind.TORCH_LEGACY)]
 
 
 def read_tokenizer(path: Path, files: SourceFiles) -> Vocabulary:
@@ -35,7 +52,10 @@ def _in_folder(folder: Path, files: SourceFiles) -> Vocabulary | None:
         or find_pretrained(near, files)
         or find_byte_level(near, OPENAI_NAMES, files)
     )
-    single = beside(near, "sp.model") or beside(near, "meta.pkl")
+    # Under any other name, a file is taken only if it is the only one.
+    whole = [path for path in tokenizer_files(folder) if path.suffix in (".model", ".json")]
+    only = whole[0] if len(whole) == 1 else None
+    single = beside(near, "sp.model") or beside(near, "meta.pkl") or only
     return found or (_from_file(single, files) if single else None)
 
 

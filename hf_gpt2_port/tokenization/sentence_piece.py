@@ -53,7 +53,7 @@ def read_sentencepiece(path: Path, files: SourceFiles) -> Vocabulary:
         raise unsupported(
             path,
             f"a SentencePiece model with {seen[0]}",
-            "Pass an equivalent tokenizer.json with --tokenizer.",
+            "Pass an equivalent tokenizer.json with --tokenizer, or pass --no-tokenizer.",
         )
 
     by_line = any(piece == END_OF_LINE for piece, *_ in pieces)
@@ -67,6 +67,7 @@ def read_sentencepiece(path: Path, files: SourceFiles) -> Vocabulary:
         model={"unk_token": unknown, "fuse_unk": True},
         added_tokens=[*added, added_token("\n", ids["\n"])] if by_line else added,
         normalizer=_normaliser(normaliser.raw(2)),
+        pre_tokenizer=_word_starts(),
         decoder=_decoder(),
     )
     special = {"unk_token": unknown, "pad_token": unknown}  # padding with the end would hide it
@@ -102,12 +103,16 @@ def _normaliser(character_map: bytes) -> dict[str, Any]:
         "type": "Precompiled",
         "precompiled_charsmap": base64.b64encode(character_map).decode(),
     }
-    spaces = [
-        _replace(r"\A +| +\z", ""),
-        _replace(" +", WORD_START),
-        {"type": "Prepend", "prepend": WORD_START},
-    ]
-    return {"type": "Sequence", "normalizers": [mapped, *spaces] if character_map else spaces}
+    steps = [mapped] * bool(character_map) + [_replace(" +", " ")]
+    return {"type": "Sequence", "normalizers": steps}
+
+
+def _word_starts() -> dict[str, Any]:
+    """Mark word starts after the text is split, or a token added later would get a mark too."""
+    ends = {"pattern": {"Regex": r"\A | \z"}, "behavior": "Removed", "invert": False}
+    marks = {"replacement": WORD_START, "prepend_scheme": "always", "split": False}
+    steps = [{"type": "Split", **ends}, {"type": "Metaspace", **marks}]
+    return {"type": "Sequence", "pretokenizers": steps}
 
 
 def _decoder() -> dict[str, Any]:

@@ -29,6 +29,8 @@ class Vocabulary:
     options: Mapping[str, Any] = field(default_factory=dict)
     # The trainer's own encoder, where that is a library other than `tokenizers`.
     trainer_encode: Callable[[str], list[int]] | None = None
+    # Whether the user or the checkpoint itself named it, so that it cannot be a stray.
+    is_named: bool = False
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -44,7 +46,9 @@ class Vocabulary:
 
     @cached_property
     def backend(self) -> Tokenizer:
-        return Tokenizer.from_str(json.dumps(self.spec))
+        backend = Tokenizer.from_str(json.dumps(self.spec))
+        backend.encode_special_tokens = bool(self.options.get("split_special_tokens"))
+        return backend
 
     @property
     def is_gpt2(self) -> bool:

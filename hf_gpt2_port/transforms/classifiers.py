@@ -5,10 +5,8 @@ from dataclasses import replace
 
 from hf_gpt2_port.checkpoint import SCORE, Checkpoint
 from hf_gpt2_port.errors import UsageError
-from hf_gpt2_port.tokenization.vocabulary import BYTE_LEVEL, END_OF_TEXT
-
-# How byte-level BPE spells the byte 0xFF, which UTF-8 text never contains.
-IMPOSSIBLE_TOKEN = "\xff"
+from hf_gpt2_port.tokenization.self_padding import IMPOSSIBLE_TOKEN, can_pad_itself
+from hf_gpt2_port.tokenization.vocabulary import END_OF_TEXT
 
 
 def with_classifier_options(
@@ -47,30 +45,31 @@ def _label_names(checkpoint: Checkpoint, labels: Sequence[str] | None, count: in
     return names
 
 
+def asking_how_it_was_padded(checkpoint: Checkpoint) -> Checkpoint:
+    """Ask for what a tokenizer needs to feed this classifier as its training did."""
+    vocabulary = checkpoint.vocabulary
+    if not checkpoint.reads_padding or not (vocabulary or checkpoint.implies_gpt2_tokenizer):
+        return checkpoint
+    cause = f"{checkpoint.origin} is a classifier that reads the end of its padding"
+    if vocabulary and not can_pad_itself(vocabulary):
+        return checkpoint.asking(
+            "--no-tokenizer",
+            f"{cause}, and {vocabulary.origin} cannot pad with {END_OF_TEXT} as the book does. "
+            "Pass --no-tokenizer, and pad the ids yourself as in training.",
+        )
+    if checkpoint.padded_length:
+        return checkpoint
+    return checkpoint.asking(
+        "--padded-length",
+        f"{cause}, so its labels depend on the length that texts were padded to, which is not "
+        "stored. Pass --padded-length with the max_length of its training set.",
+    )
+
+
 def _reading_its_padding(checkpoint: Checkpoint, length: int | None) -> Checkpoint:
     """transformers reads the last position that is not pad_token_id, so that must never occur."""
     vocabulary = checkpoint.vocabulary
-    checkpoint = replace(checkpoint, reads_padding=True, padded_length=length)
-    if vocabulary is None:
-        return checkpoint
-    if (
-        vocabulary.kind != BYTE_LEVEL
-        or not {END_OF_TEXT, IMPOSSIBLE_TOKEN} <= vocabulary.ids.keys()
-    ):
-        note = f"the tokenizer has no {END_OF_TEXT} to pad with: pad the ids as in training"
-        return checkpoint.noting("limits", note)
-    options: dict[str, object] = {
-        "pad_token": END_OF_TEXT,
-        "padding_side": "right",
-        "model_input_names": ["input_ids"],
-    }
-    if length:
-        options["model_max_length"] = length
-    else:
-        note = "the length that texts were padded to in training is not stored; see --padded-length"
-        checkpoint = checkpoint.noting("limits", note)
-    return replace(
-        checkpoint,
-        vocabulary=replace(vocabulary, options={**vocabulary.options, **options}),
-        config={**checkpoint.config, "pad_token_id": vocabulary.ids[IMPOSSIBLE_TOKEN]},
-    )
+    usable = vocabulary and can_pad_itself(vocabulary)
+    never = vocabulary.ids[IMPOSSIBLE_TOKEN] if vocabulary and usable else None
+    config = {**checkpoint.config, "pad_token_id": never}
+    return replace(checkpoint, reads_padding=True, padded_length=length, config=config)

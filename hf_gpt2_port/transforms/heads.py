@@ -9,7 +9,6 @@ from hf_gpt2_port import reference
 from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint
 from hf_gpt2_port.errors import MissingSettingError
 
-USUAL_HEAD_SIZE = 64
 ACCEPTED_HEAD_SIZES = range(16, 257)
 # Other sizes compete too: if the truth is among them, its neighbour must not win by default.
 SMALLEST_RIVAL_SIZE = 4
@@ -39,11 +38,10 @@ def divisors(width: int) -> list[int]:
 
 def unknown_head_count(checkpoint: Checkpoint) -> MissingSettingError:
     width = checkpoint.sizes.n_embd
-    usual, rest = divmod(width, USUAL_HEAD_SIZE)
-    hint = f"it must divide the width, {width}" if rest else f"at this width it is usually {usual}"
     return MissingSettingError(
         f"{checkpoint.origin} does not record its head count, and measuring did not settle it. "
-        f"Pass --n-head with the number it was trained with: {hint}."
+        "Pass --n-head with the number in its training code. Do not guess: any number that "
+        f"divides the width, {width}, loads without an error."
     )
 
 

@@ -22,6 +22,7 @@ TARGET_LEAK = 1e-8
 LARGEST_LEAK = 1e-6
 # The nearer c is to zero, the larger the row. This still fits in float16.
 LARGEST_ENTRY = 6e4
+MUCH = 0.1
 
 
 def with_padding(checkpoint: Checkpoint, wanted: int | bool | None) -> Checkpoint:
@@ -50,12 +51,14 @@ def with_padding(checkpoint: Checkpoint, wanted: int | bool | None) -> Checkpoin
 
 
 def ids_to_suppress(checkpoint: Checkpoint) -> list[int]:
-    """The rows that have no token, unless they are inert even in bfloat16."""
+    """List the rows that have no token, unless they are few and inert even in bfloat16."""
     rows = checkpoint.sizes.vocab_size
     tokens = checkpoint.token_count
     if checkpoint.is_classifier or tokens == rows:
         return []
-    return list(range(tokens, rows - inert_tail(checkpoint, torch.bfloat16)))
+    # A new token starts at the mean of all rows, so teaching it lifts padding that dominates them.
+    inert = 0 if rows - tokens > rows * MUCH else inert_tail(checkpoint, torch.bfloat16)
+    return list(range(tokens, rows - inert))
 
 
 def inert_tail(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
@@ -106,9 +109,11 @@ def _caveats(checkpoint: Checkpoint, inert: Tensor | None, mean: Tensor, count: 
         ]
     caveats = []
     if count * _worst_leak(checkpoint, inert, mean, rows, torch.bfloat16) > LARGEST_LEAK:
-        caveats.append("the padding may not stay inert in bfloat16: use float32")
-    if count > rows / 10:  # transformers starts a new token at the mean of all rows
-        caveats.append(f"if you add tokens, start their rows at the mean of the first {rows:,}")
+        caveats.append("in bfloat16 the padding may not stay inert outside generate(): use float32")
+    if count > (rows + count) * MUCH:
+        caveats.append(
+            f"new tokens are learnt sooner if each starts at the mean of the first {rows:,} rows"
+        )
     return caveats
 
 

@@ -1,6 +1,7 @@
 """OpenAI's weights as the book hands them around: nested dicts of NumPy arrays."""
 
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.formats import openai_tf
 from hf_gpt2_port.formats.base import Source
+from hf_gpt2_port.formats.settings import honour
 from hf_gpt2_port.layouts.importing import import_tensors
 from hf_gpt2_port.layouts.layout import Layout
 from hf_gpt2_port.operations.downloading import download
@@ -36,7 +38,8 @@ def download_and_load_gpt2(
     folder = Path(download(model_size, models_dir, base_url=base_url, progress=progress).output)
     # The download has just compared the checksums, so this need not be a whole conversion.
     files, index = SourceFiles(folder), folder / INDEX
-    checkpoint = openai_tf.read(Source(index, open_weights(index, files), files, {}))
+    source = Source(index, open_weights(index, files), files, {})
+    checkpoint = reduce(honour, openai_tf.records(source), openai_tf.read(source))
     params = Params(blocks=[{} for _ in range(checkpoint.sizes.n_layer)])
     params.n_head = checkpoint.settings.n_head
     for name, tensor in PARAMS.to_native(checkpoint.tensors).items():

@@ -57,7 +57,7 @@ def check_folder(
     findings.tokenizer = load_tokenizer(folder)
     _check_tokenizer(findings, checkpoint, every_token)
     configs = {"config.json": config, "generation_config.json": generation}
-    findings.problems += compare_special_ids(configs, findings.tokenizer)
+    findings.problems += compare_special_ids(checkpoint, configs, findings.tokenizer)
     findings.gaps += ids_outside(configs, config.vocab_size)
     return findings
 
@@ -116,7 +116,9 @@ def _check_tokenizer(findings: Findings, checkpoint: Checkpoint, every_token: bo
         return
     if tokenizer is not None:
         texts = probe_texts(vocabulary, every_token=every_token)
-        findings.problems += compare_tokenizer(vocabulary, tokenizer, texts)
+        findings.problems += compare_tokenizer(
+            vocabulary, tokenizer, texts, checkpoint.padded_length
+        )
         findings.measured["tokenizer_texts"] = len(texts)
     else:
         findings.gaps.append(

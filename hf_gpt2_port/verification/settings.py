@@ -7,8 +7,8 @@ from typing import Any
 from transformers import GenerationConfig, GPT2Config
 
 from hf_gpt2_port.activations import canonical
-from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint
-from hf_gpt2_port.output.configs import as_list
+from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint, as_list
+from hf_gpt2_port.output.configs import token_ids
 
 Configs = Mapping[str, GPT2Config | GenerationConfig | None]
 MEANINGS = {"n_head": "the head count, n_head,", "activation_function": "the activation"}
@@ -32,14 +32,23 @@ def compare_settings(checkpoint: Checkpoint, config: GPT2Config) -> list[str]:
     if config.tie_word_embeddings != is_tied and not checkpoint.is_classifier:
         does, own = ("unties", "tied") if is_tied else ("ties", "untied")
         problems.append(f"config.json {does} the head, but the checkpoint's is {own}")
+    if not getattr(config, "is_causal", True):
+        problems.append("config.json turns is_causal off")
     return problems + [f"config.json sets {key}" for key in NOT_STOCK if getattr(config, key, None)]
 
 
-def compare_special_ids(configs: Configs, tokenizer: Any | None) -> list[str]:
+def compare_special_ids(
+    checkpoint: Checkpoint, configs: Configs, tokenizer: Any | None
+) -> list[str]:
+    """List the ids that are neither the tokenizer's nor the source's own."""
     return [
         f"{key} is {own} in the tokenizer, but {ids[0] if ids else 'not set'} in {file}"
         for file, key, ids in _special_ids(configs)
-        if (own := getattr(tokenizer, key, None)) is not None and own not in ids
+        if (own := getattr(tokenizer, key, None)) is not None
+        and own not in ids
+        and not (
+            ids and ids == as_list(token_ids(checkpoint, generating=file != "config.json")[key])
+        )
     ]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from hf_gpt2_port.errors import parsing
+from hf_gpt2_port.tokenization.self_padding import padded_ids
 from hf_gpt2_port.tokenization.vocabulary import CHARACTERS, Vocabulary, placeholder
 
 FILES = ("tokenizer.json", "vocab.json")
@@ -37,14 +38,23 @@ def probe_texts(vocabulary: Vocabulary, *, every_token: bool) -> list[str]:
     texts = [*TEXTS, *(" ".join(words[start : start + TOKENS_IN_A_TEXT]) for start in starts)]
     if vocabulary.kind == CHARACTERS:
         return ["".join(c for c in text if c in vocabulary.ids) for text in texts]
+    if not vocabulary.trainer_encode:  # SentencePiece spells its special tokens out
+        texts.append(f"Some {vocabulary.options.get('eos_token')} more")
     return [*texts, placeholder(vocabulary.size)]
 
 
-def compare_tokenizer(vocabulary: Vocabulary, tokenizer: Any, texts: list[str]) -> list[str]:
-    for text in texts:
-        expected = vocabulary.encode(text)
+def compare_tokenizer(
+    vocabulary: Vocabulary, tokenizer: Any, texts: list[str], padded_length: int | None
+) -> list[str]:
+    """Describe the first text that gets other ids. With `padded_length`, those of the book."""
+    for text in filter(None, texts):
+        expected = (
+            padded_ids(vocabulary, text, padded_length)
+            if padded_length
+            else vocabulary.encode(text)
+        )
         with parsing("The folder's tokenizer", "one that can encode the checkpoint's texts"):
-            found = tokenizer(text, verbose=False)["input_ids"]
+            found = tokenizer(text, truncation=bool(padded_length), verbose=False)["input_ids"]
         if found != expected:
             at = next(
                 (n for n, (a, b) in enumerate(zip(found, expected, strict=False)) if a != b), 0

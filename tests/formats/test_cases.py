@@ -76,7 +76,7 @@ def test_a_converted_folder_is_a_source_that_converts_to_itself(case, tmp_path):
 @for_cases()
 def test_exactly_one_format_claims_it(case, tmp_path):
     files = SourceFiles(tmp_path)
-    path = locate(case.source, files, {})
+    path = locate(case.source, files, {}).path
     assert len(claimants(Source(path, open_weights(path, files), files, {}))) == 1
 
 

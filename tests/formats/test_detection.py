@@ -91,9 +91,8 @@ def test_home_made_names_are_explained_and_can_be_renamed(tmp_path, out):
     assert all(part in message for part in ("nearest is scratch", "layers.0.pre.scale", "--rename"))
 
     rules = ["^layers=trf_blocks", r"(?<=\d\.)pre(?=\.)=norm1", r"^steps\.seen$="]
-    assert torch.allclose(
-        hf_gpt2_port.load(path, rename=rules, n_head=4)(IDS).logits, model(IDS), atol=1e-5
-    )
+    loaded = hf_gpt2_port.load(path, rename=rules, n_head=4, activation="gelu_new")
+    assert torch.allclose(loaded(IDS).logits, model(IDS), atol=1e-5)
     assert "steps.seen" in str(hf_gpt2_port.inspect(path, rename=rules).dropped)
 
 
@@ -113,7 +112,7 @@ def test_gpt2s_tokenizer_is_assumed_only_for_its_own_size_and_is_listed(tmp_path
     generation = transformers.GenerationConfig.from_pretrained(out)
     assert generation.suppress_tokens == list(range(50257, 50304))
     other = saved(book_model(vocab_size=50260, emb_dim=4).state_dict(), tmp_path / "other.pth")
-    assert not hf_gpt2_port.inspect(other, n_head=2).assumptions
+    assert "tokenizer" not in str(hf_gpt2_port.inspect(other, n_head=2).assumptions)
 
 
 def test_padding_never_earns_gpt2s_tokenizer(tmp_path, out):

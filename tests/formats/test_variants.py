@@ -206,7 +206,8 @@ def test_a_flag_may_not_contradict_the_record(out):
     assert "4 heads" in refusal(CASES["hf-flax"].source, out, n_head=2)
     assert "no LoRA" in refusal(CASES["hf-flax"].source, out, lora_scale=2)
     report = hf_gpt2_port.inspect(CASES["nanogpt-bias"].source, activation="gelu_new")
-    assert (report.model["activation_function"], report.assumptions) == ("gelu_new", [])
+    assert report.model["activation_function"] == "gelu_new"
+    assert "GELU" not in str(report.assumptions)
     assert "GELU" in hf_gpt2_port.inspect(CASES["nanogpt-bias"].source).assumptions[0]
 
 

@@ -42,18 +42,34 @@ def test_a_batch_generates_what_its_texts_do_alone(case, out):
     assert continuations(texts) == [continuations([text])[0] for text in texts]
 
 
-def test_fine_tuning_learns_a_new_token_and_leaves_the_padding_inert(out, tmp_path):
+def test_teaching_a_new_token_the_usual_way_never_generates_padding(out):
+    hf_gpt2_port.convert(CASES["transformer-lm"].source, out)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(out), AutoTokenizer.from_pretrained(out)
+    tokenizer.add_tokens(["<scene>"])
+    model.resize_token_embeddings(len(tokenizer))
+    ids = tokenizer("To be <scene> or <scene>", return_tensors="pt").input_ids
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    for _ in range(30):
+        optimizer.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    assert model(ids).logits.softmax(-1)[..., 250:50257].sum(-1).max() > 1e-3
+    generated = model.generate(ids, output_scores=True, return_dict_in_generate=True)
+    assert not torch.stack(generated.scores).softmax(-1)[..., 250:50257].any()
+
+
+def test_fine_tuning_learns_new_tokens_and_leaves_the_padding_inert(out, tmp_path):
     assert (
         "mean of the first 250"
         in hf_gpt2_port.convert(CASES["transformer-lm"].source, out).limits[0]
     )
     model, tokenizer = AutoModelForCausalLM.from_pretrained(out), AutoTokenizer.from_pretrained(out)
-    tokenizer.add_tokens(["<scene>"])
+    added = tokenizer.add_tokens(["<scene>", "<act>"])
     rows = model.resize_token_embeddings(len(tokenizer)).weight.data
-    rows[-1] = rows[:250].mean(0)
+    rows[-added:] = rows[:250].mean(0)
     examples = [
         tokenizer(text)
-        for text in ("To be <scene><endoftext>", "My lord the King <scene><endoftext>")
+        for text in ("To be <scene><endoftext>", "My lord the King <act><endoftext>")
     ]
     collate = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
     batch = collate(examples)

@@ -49,6 +49,16 @@ def test_a_token_added_later_lands_past_the_padding(out):
     assert tokenizer.convert_tokens_to_ids("<new>") == 50257
 
 
+@pytest.mark.parametrize("text", ["be<bot>or", "be <bot> or", "be\n<bot>or"])
+@pytest.mark.parametrize("name", ["transformer-lm-2019", "transformer-lm-tf"])
+def test_a_token_added_later_is_found_anywhere_in_a_text(name, text, out):
+    hf_gpt2_port.convert(CASES[name].source, out)
+    tokenizer = AutoTokenizer.from_pretrained(out)
+    before, after = (tokenizer(part)["input_ids"] for part in text.split("<bot>"))
+    tokenizer.add_tokens(["<bot>"])
+    assert tokenizer(text)["input_ids"] == [*before, len(tokenizer) - 1, *after]
+
+
 def test_a_character_outside_the_table_raises_as_in_nanogpt(out):
     hf_gpt2_port.convert(CASES["nanogpt-char"].source, out)
     tokenizer = AutoTokenizer.from_pretrained(out)

@@ -45,14 +45,14 @@ def test_a_norm_with_no_bias_gets_mean_rows_that_are_suppressed(bias, tmp_path, 
 def test_a_norm_whose_biases_nearly_cancel_still_verifies(constant, tmp_path, out):
     state, options = bare_state("transformer-lm")
     state["ln_f.b"] += state["ln_f.g"] * (constant - (state["ln_f.b"] / state["ln_f.g"]).sum()) / 24
-    report = hf_gpt2_port.convert(saved(state, tmp_path / "w.pt"), out, pad_vocab=300, **options)
+    report = hf_gpt2_port.convert(saved(state, tmp_path / "w.pt"), out, pad_vocab=275, **options)
     model = AutoModelForCausalLM.from_pretrained(out)
     assert (
         ("inert rows" in report.steps[-1])
         == (abs(constant) >= 1e-3)
         == (padding_share(model, 250) < 1e-6)
     )
-    is_suppressed = model.generation_config.suppress_tokens == list(range(250, 300))
+    is_suppressed = model.generation_config.suppress_tokens == list(range(250, 275))
     assert is_suppressed == ("inert" in str(report.limits))
     assert is_suppressed or padding_share(model.bfloat16(), 250) < 1e-6
     assert hf_gpt2_port.convert(out, tmp_path / "again").verification["log_prob_error"] < 1e-4

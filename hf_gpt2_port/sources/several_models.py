@@ -1,0 +1,61 @@
+"""A file with several sets of weights, such as a model and its moving average."""
+
+from dataclasses import replace
+
+from hf_gpt2_port.checkpoint import Checkpoint
+from hf_gpt2_port.errors import UsageError, some
+from hf_gpt2_port.formats.base import Format, Source
+from hf_gpt2_port.layouts.layout import best_fit
+
+NO_PREFIX = "."
+
+
+class Models:
+    """A source's models: the entries of its file, and the prefixes within its state dict."""
+
+    def __init__(self, source: Source, format: Format) -> None:
+        self.source, self.format, self.choice = source, format, source.options.get("weights")
+        fit = best_fit(format.layouts, source.tensors) if format.layouts else None
+        self.prefixes = {p.rstrip("./") or NO_PREFIX: p for p in (fit.models if fit else ())}
+        names = (self.choice or "", (self.choice or "").removeprefix(f"{source.state.key}."))
+        self.prefix = next((self.prefixes[n] for n in names if n in self.prefixes), None)
+        self.is_entry_chosen = f"{source.state.key}.".startswith(f"{self.choice}.")
+
+    def chosen(self) -> Source:
+        """Return the source with one model in it: the first, until --weights names one."""
+        source = self.source
+        if self.choice and self.prefix is None and not self.is_entry_chosen:
+            raise UsageError(
+                f"{source.origin} has no model under {self.choice!r}. Pass --weights one of "
+                f"{some(self._keys())}, or leave it out."
+            )
+        if len(self.prefixes) < 2:
+            return source
+        wanted = next(iter(self.prefixes.values())) if self.prefix is None else self.prefix
+        longest_first = sorted(self.prefixes.values(), key=len, reverse=True)
+        tensors = {
+            key: source.state.tensors[key]
+            for key, name in source.names.items()
+            if next(filter(name.startswith, longest_first), wanted) == wanted
+        }
+        return replace(source, state=replace(source.state, tensors=tensors))
+
+    def accounted_for(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Note which model was taken, or ask if nothing says."""
+        keys, rivals = self._keys(), self.source.state.rivals
+        is_open = any(not self.choice or key.startswith(f"{self.choice}.") for key in rivals)
+        if is_open or (len(self.prefixes) > 1 and self.prefix is None):
+            return checkpoint.asking(
+                "--weights",
+                f"{checkpoint.origin} holds several sets of weights: {some(keys)}. If each is a "
+                "whole model, pass --weights with the one to convert. If one is an adapter or a "
+                "head of another, merge them with the code that saved them.",
+            )
+        if self.choice and len(keys) > 1:
+            return checkpoint.noting("dropped", f"by --weights {self.choice}: the other weights")
+        return checkpoint
+
+    def _keys(self) -> list[str]:
+        state = self.source.state
+        own = [state.key] if state.key and len(self.prefixes) < 2 else self.prefixes
+        return [*own, *state.rivals]
