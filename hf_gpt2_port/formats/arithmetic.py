@@ -45,7 +45,18 @@ RULES: list[tuple[str, tuple[Any, ...]]] = [
     ),
     (
         rf"({ATTENTION})_(type|variant|kind|pattern)",
-        ("softmax", "causal", "full", "dense", "standard", "default", "mha", "flash", "sdpa"),
+        (
+            "softmax",
+            "causal",
+            "full",
+            "dense",
+            "standard",
+            "default",
+            "vanilla",
+            "mha",
+            "flash",
+            "sdpa",
+        ),
     ),
 ]
 # A name with one of these words is about training, whatever else it has.

@@ -17,6 +17,7 @@ from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 FACTORS = re.compile(r"temperature|\w+_penalty")
+UNSET_LENGTH = ("max_length", 20)  # old releases wrote this default into every config
 BOOKKEEPING = re.compile(r"_.*|transformers_version")
 WEIGHT_FILES = {
     "model": "safetensors",
@@ -83,7 +84,8 @@ def _generation(source: Source, config: Mapping[str, Any]) -> dict[str, Any]:
     held = (fields(fields(m).get("generation_config")) for m in source.state.modules.values())
     settings = next(filter(None, held), None) or source.json("generation_config.json")
     if not settings:
-        return {k: v for k, v in config.items() if re.fullmatch(GENERATION, str(k))}
+        settings = {k: v for k, v in config.items() if re.fullmatch(GENERATION, str(k))}
+        return {k: v for k, v in settings.items() if (k, v) != UNSET_LENGTH}
     return {str(k): v for k, v in settings.items() if not BOOKKEEPING.fullmatch(str(k))}
 
 

@@ -36,7 +36,8 @@ def stray_records(source: Source, declared: Sequence[Record], own: Schema) -> li
         for key, inner in () if is_own else values.items():
             yield from search(where, str(key), inner, depth + 1)
 
-    plain = {key: value for key, value in source.state.beside.items() if not fields(value)}
+    loose = source.state.beside.items()
+    plain = {key: value for key, value in loose if isinstance(value, str | int | float)}
     records = [Record(source.origin, plain, TRAINING)]
     for key, value in source.state.beside.items():
         records += search(f"{key} of {source.origin}", key, value)

@@ -66,6 +66,10 @@ def export(
             _read_back(checkpoint, target, path, stage.scratch)
             checkpoint = _keep_tokenizer(checkpoint, target, None if is_file else stage.folder)
             checkpoint, measured = _costs(exact, checkpoint, target)
+            if is_file and "gelu_error" in measured:  # no conversion.json goes with it
+                own = canonical(checkpoint.settings.activation_function)
+                note = f"to convert this file back, pass --activation {own}"
+                checkpoint = checkpoint.noting("limits", note)
             measured |= {"module_error": resolved.match.error} if resolved.match else {}
             report = Report.of(
                 checkpoint, files, verification=measured, exported_to=to, answers=answers(options)
@@ -120,7 +124,7 @@ def _costs(
         checkpoint = checkpoint.noting(
             "limits",
             f"the model has the {GELU_FORMS[own]} GELU, but {target.name} computes the "
-            f"{GELU_FORMS[target.activation]} one; to convert it back, pass --activation {own}",
+            f"{GELU_FORMS[target.activation]} one",
         )
     measured: dict[str, float] = {"tensors_compared": len(checkpoint.tensors)}
     if changed:

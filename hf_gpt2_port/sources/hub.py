@@ -154,6 +154,6 @@ def _choose(
         raise candidates.several(address, (each.path for each in latest), folder)
     if not latest:
         is_adapter = any(path.name == ADAPTER_CONFIG for path in paths)
-        advice = f"It is a PEFT adapter. {MERGE_IT}" if is_adapter else "Name the file after it."
+        advice = f"It is a PEFT adapter. {MERGE_IT}" if is_adapter else "Pass hf:org/name/FILE."
         raise CheckpointError(f"No file in {address} is named like a checkpoint. {advice}")
     return latest[0], candidates.passed_over(found, latest[0], folder)

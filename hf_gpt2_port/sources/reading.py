@@ -6,11 +6,13 @@ from functools import reduce
 
 from torch import nn
 
+from hf_gpt2_port import record
 from hf_gpt2_port.activations import GELU_FORMS, canonical
 from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.containers.contents import Opaque
 from hf_gpt2_port.containers.live_module import module_state
 from hf_gpt2_port.containers.opening import open_weights
+from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.errors import UsageError, some
 from hf_gpt2_port.files import SourceFiles
 from hf_gpt2_port.formats import settings
@@ -88,12 +90,31 @@ def _read(source: Source) -> tuple[Checkpoint, Source, Format]:
     if source.is_renamed and checkpoint.is_activation_assumed:
         reason = f"{source.origin} does not record its activation, and new names cannot show it."
         checkpoint = asking_for_activation(checkpoint.answered("--activation"), reason)
-    checkpoint = _with_options(checkpoint, source.options)
+    checkpoint = _with_options(_as_it_was_exported(checkpoint, source), source.options)
     checkpoint = settings.asking_about_the_rest(checkpoint, records, ignored)
     for part in (source, *source.companions):
         for verify_checksums in part.state.checks:
             source.files.check(verify_checksums)
     return _noting_the_rest(models.accounted_for(checkpoint), source), source, format
+
+
+def _as_it_was_exported(checkpoint: Checkpoint, source: Source) -> Checkpoint:
+    """Weights that we exported keep their GELU form, until a trainer with another changes them."""
+    path, is_open = source.path, checkpoint.is_activation_assumed
+    written = record.read_record(path.parent) if path and is_open else None
+    if (
+        not path
+        or not written
+        or not written.get("exported_to")
+        or source.options.get("activation")
+    ):
+        return checkpoint
+    name = fields(written.get("model")).get("activation_function")
+    if name == checkpoint.settings.activation_function or record.has_changed(
+        path.parent, written, path.name
+    ):
+        return checkpoint
+    return with_activation(checkpoint, path.with_name(record.NAME), name)
 
 
 def _with_options(checkpoint: Checkpoint, options: ReadOptions) -> Checkpoint:

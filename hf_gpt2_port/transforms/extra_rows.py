@@ -1,6 +1,9 @@
 """Rows past the tokenizer's end: a trainer's padding, or tokens whose names were lost."""
 
+import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from hf_gpt2_port.checkpoint import EMBEDDING, TOKEN_ROLES, Checkpoint, as_list
 from hf_gpt2_port.errors import UsageError
@@ -89,7 +92,16 @@ def _with_tokens(
     renamed = replace(vocabulary, spec={**vocabulary.spec, "added_tokens": added})
     spec = as_long_as(renamed, max(*tokens, *vocabulary.ids.values()) + 1)
     options = {**vocabulary.options, **{role: tokens[n] for role, n in roles.items()}}
-    return replace(vocabulary, spec=spec, options=options)
+    encode, ids = vocabulary.trainer_encode, {token: n for n, token in tokens.items()}
+    around = partial(_encode_around, encode, ids) if encode else None
+    return replace(vocabulary, spec=spec, options=options, trainer_encode=around)
+
+
+def _encode_around(encode: Callable[[str], list[int]], ids: dict[str, int], text: str) -> list[int]:
+    """Leave the trainer's encoder only what lies between the tokens that it does not know."""
+    longest_first = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
+    parts = re.split(f"({longest_first})", text)
+    return [number for part in parts for number in ([ids[part]] if part in ids else encode(part))]
 
 
 def _unsuppressed(checkpoint: Checkpoint, rows: range) -> Checkpoint:

@@ -29,8 +29,9 @@ def _fold_lora(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     if scale is None:
         raise MissingSettingError(
-            f"{checkpoint.origin} has LoRA adapters, but not their scale. Pass --lora-scale: "
-            "alpha / rank for the book's code since September 2025, and plain alpha before."
+            f"{checkpoint.origin} has LoRA adapters, but not their scale. Pass --lora-scale with "
+            "the factor in the forward of its LoRALayer: alpha / rank in some versions of the "
+            "book's code, and plain alpha in others."
         )
 
     def adapted(weight: LazyTensor, update: LazyTensor) -> LazyTensor:

@@ -37,6 +37,9 @@ def with_padding(checkpoint: Checkpoint, wanted: int | bool | None) -> Checkpoin
     head, inert = checkpoint.head_name, None
     if not checkpoint.is_classifier:
         inert = _inert_row(checkpoint, padding[head], added)
+        if inert is None and wanted is None:
+            note = "the vocabulary is not padded, since the final norm allows no inert rows"
+            return checkpoint.noting("limits", note)
         for caveat in _caveats(checkpoint, inert, padding[head], added):
             checkpoint = checkpoint.noting("limits", f"{caveat}, or convert with --no-pad-vocab")
     if inert is not None:

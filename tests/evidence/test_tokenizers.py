@@ -116,6 +116,19 @@ def test_only_a_trainers_rounding_up_is_suppressed(rows, names, suppressed, tmp_
 
 
 @pytest.mark.parametrize(
+    ("tokenizer", "size"),
+    [(SENTENCE_PIECE, 400), (CASES["nanogpt-char"].folder / "data/shakespeare_char", 72)],
+)
+def test_extra_tokens_continue_any_kind_of_tokenizer(tokenizer, size, tmp_path, out):
+    hf_folder(tmp_path / "in", size + 3, eos_token_id=size + 2)
+    options = {"tokenizer": tokenizer, "extra_tokens": ["<a>", "<a>b"]}
+    hf_gpt2_port.convert(tmp_path / "in", out, **options)
+    hf_gpt2_port.verify(tmp_path / "in", out, tokenizer=tokenizer)
+    written = AutoTokenizer.from_pretrained(out)
+    assert (written("<a>b<a>")["input_ids"], written.eos_token_id) == ([size + 1, size], size + 2)
+
+
+@pytest.mark.parametrize(
     ("names", "tokenizer", "said"),
     [
         (["<a>", "<b>", "<c>"], BYTE_LEVEL, "2 rows past"),

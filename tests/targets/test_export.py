@@ -149,6 +149,19 @@ def test_the_other_gelu_form_is_stated_with_its_effect(out):
     assert "tanh GELU, but nanogpt computes the erf" in str(report.limits)
 
 
+@pytest.mark.parametrize(
+    ("name", "target", "theirs"),
+    [("llmc-v1", "nanogpt", "gelu"), ("nanogpt-bias", "scratch", "gelu_new")],
+)
+def test_the_gelu_form_comes_back_unless_the_trainer_has_saved_since(name, target, theirs, out):
+    case = CASES[name]
+    hf_gpt2_port.export(case.source, out, to=target)
+    case.assert_loads_from(out)
+    path = out / TARGETS[target].file_name
+    torch.save(torch.load(path), path)
+    assert hf_gpt2_port.load(out).config.activation_function == theirs
+
+
 def test_an_export_that_reads_back_wrong_is_not_kept(out, monkeypatch):
     def doubled(layout, tensors):
         return {key: 2 * tensor for key, tensor in base.state_dict(layout, tensors).items()}

@@ -39,6 +39,7 @@ def test_a_norm_with_no_bias_gets_mean_rows_that_are_suppressed(bias, tmp_path, 
     assert "not inert" in report.limits[0]
     assert model.generation_config.suppress_tokens == list(range(250, 300))
     assert torch.allclose(model.lm_head.weight[-1], state["wte.weight"].mean(0), atol=1e-6)
+    assert hf_gpt2_port.load(tmp_path / "w.pt", **options).config.vocab_size == 250
 
 
 @pytest.mark.parametrize("constant", [1e-4, 1e-3, 1e-2, -1e-2, 0.1, 1.0])
