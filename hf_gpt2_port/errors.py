@@ -10,7 +10,10 @@ RUN_IT = (
     "Build the model with its own code and pass it to convert() in Python, which runs it and "
     "refuses what it cannot match (the command line has no --model yet)."
 )
-MERGE_IT = "To apply the adapter, convert the result of peft's merge_and_unload()."
+MERGE_IT = (
+    "To apply the adapter, merge it with the library that trained it (in peft, "
+    "merge_and_unload()) and convert the result."
+)
 
 
 class PortError(Exception):

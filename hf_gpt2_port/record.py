@@ -13,7 +13,7 @@ from hf_gpt2_port.errors import PortError
 NAME = "conversion.json"
 TOOL = "hf-gpt2-port"
 VERSION = 2
-CHUNK = 2**20
+CHUNK = 2**18
 
 
 def write_record(folder: Path, entries: Mapping[str, Any]) -> list[str]:
@@ -55,8 +55,8 @@ def has_changed(folder: Path, record: Mapping[str, Any], name: str) -> bool:
 
 def _digest(path: Path) -> dict[str, Any]:
     """Return the file's size and CRC-32, which shows any accident at a tenth of SHA-256's cost."""
-    checksum = 0
+    checksum, chunk = 0, memoryview(bytearray(CHUNK))  # reused: fresh pages cost more than the sum
     with path.open("rb") as file:
-        while chunk := file.read(CHUNK):
-            checksum = crc32(chunk, checksum)
+        while size := file.readinto(chunk):
+            checksum = crc32(chunk[:size], checksum)
         return {"bytes": file.tell(), "crc32": f"{checksum:08x}"}

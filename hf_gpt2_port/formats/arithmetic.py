@@ -29,7 +29,9 @@ RULES: list[tuple[str, tuple[Any, ...]]] = [
     (r"causal|scaled|pre_?(layer_?)?(norm|ln)|norm_first|final_(norm|ln)", (True,)),
     (r"(n|num)_experts?|moe_experts?", (*OFF, 1)),
     (rf"{PARTS}|nope|glu|gated|moe|mu_?p|soft_?cap\w*|relu2?|silu|swish|mish|sparsemax", OFF),
-    (r"sliding|bidirectional|prefix_lm|deep_?norm|sandwich|re_?zero|qk_(layer_?)?(norm|ln)", OFF),
+    (r"sliding|bidirectional|prefix_lm|deep_?norm|sandwich|re_?zero|qk_?(layer_?)?(norm|ln)", OFF),
+    (r"gelu|value_residual|(share|shared|tie)_(layers|blocks)", OFF),
+    (r"(n|num)_(loops|repeats|recurrences)", (*OFF, 1)),
     (rf"({ATTENTION}|local)_window|window_(size|{ATTENTION})|(?<=^_)window(?=_$)", OFF),
     (rf"(local|linear|sparse|diff)_({ATTENTION})|logits?_(cap|clip)|clip_qkv", OFF),
     (rf"parallel_({ATTENTION}|blocks?|residual|mlp|layers?)", OFF),
@@ -38,9 +40,9 @@ RULES: list[tuple[str, tuple[Any, ...]]] = [
         (True, "layernorm", "ln", "pre", "prenorm"),
     ),
     (r"(norm|ln)_(position|placement|style)", ("pre", "prenorm", "preln")),
-    (r"(use|with)_(layer_?norm|residuals?)", (True,)),
+    (r"(?<=^_)((use|with|no|disable)_)?(layer_?norm|ln|residuals?)(?=_$)", (True,)),
     (
-        r"pos(ition(al|s)?)?_(emb\w*|enc\w*|type)|(abs|learned)_pos|(?<=^_)(use_)?(pe|wpe)(?=_$)",
+        r"pos(ition(al|s)?)?_(emb\w*|enc\w*|type)|(abs|learned)_pos|(?<=^_)((use|no)_)?(pe|wpe)(?=_$)",
         (True, "learned", "learnable", "absolute", "learnedabsolute", "wpe"),
     ),
     (

@@ -68,7 +68,8 @@ GPT2_ARGUMENTS = {
 SCHEMA = Schema(
     KEYS,
     # Kernels, other models' arguments, and the details of what GPT2_ARGUMENTS switches off.
-    harmless=r".*_fusion|(dino|retro|retriever|moe|rotary|rope)_.*|apply_query_key_layer_scaling",
+    harmless=r".*_fusion|(dino|retro|retriever|moe|rotary|rope)_.*|apply_query_key_layer_scaling"
+    r"|openai_gelu",  # which `read` honours
     fixed=GPT2_ARGUMENTS,
     is_training=True,
 )

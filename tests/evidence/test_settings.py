@@ -180,6 +180,9 @@ FORKS = {
     "parallel_block": True,
     "qk_norm": True,
     "rope": 1,
+    "new_gelu": True,
+    "use_ln": False,
+    "n_loops": 2,
 }
 
 
