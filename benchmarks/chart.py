@@ -13,6 +13,7 @@ BARS = {"theirs": ("today's way", "#999999"), "ours": ("hf-gpt2-port, verified",
 
 
 def draw(jobs: Costs, sources: Costs, path: Path) -> None:
+    """Write the chart to an SVG file."""
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     time, memory = figure.subplots(1, 2)
     for offset, (who, (label, colour)) in zip((-0.2, 0.2), BARS.items(), strict=True):

@@ -28,7 +28,7 @@ def usual_script(checkpoint: str, stock_model: str, output: str) -> None:
 
 
 def floor(checkpoint: str, output: str) -> None:
-    """What no converter built on transformers can avoid: importing it, and copying the weights."""
+    """Do what no converter built on transformers can avoid: import it, and copy the weights."""
     import gc
     import os
 
@@ -40,7 +40,7 @@ def floor(checkpoint: str, output: str) -> None:
 
 
 def books_loader(folder: str) -> None:
-    """The llms-from-scratch package, less the download's requests for the files' sizes."""
+    """Fill a GPTModel with llms-from-scratch, less its requests for the files' sizes."""
     import tensorflow as tf
     from llms_from_scratch import ch04, ch05
 
@@ -50,6 +50,7 @@ def books_loader(folder: str) -> None:
 
 
 def our_loader(folder: str) -> None:
+    """Fill a GPTModel with our functions of the book's names."""
     from hf_gpt2_port import GPTModel, download_and_load_gpt2, load_weights_into_gpt
 
     settings, params = download_and_load_gpt2(Path(folder).name, Path(folder).parent)
@@ -57,6 +58,7 @@ def our_loader(folder: str) -> None:
 
 
 def from_checkpoint(folder: str) -> None:
+    """Build a GPTModel straight from the checkpoint."""
     from hf_gpt2_port import GPTModel
 
     GPTModel.from_checkpoint(folder)

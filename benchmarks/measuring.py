@@ -15,6 +15,8 @@ Command = Sequence[str | Path]
 
 @dataclass(frozen=True)
 class Cost:
+    """What several runs of a command took."""
+
     seconds: float  # the median
     megabytes: int  # the worst
 
@@ -25,9 +27,9 @@ class Cost:
 def measure(
     commands: Mapping[str, Command], output: Path, runs: int, rest: float
 ) -> dict[str, Cost]:
-    """The commands take turns, so that a slow spell of the machine hits them all alike.
+    """Run each command `runs` times, with `rest` idle seconds before each run.
 
-    `rest` is the number of idle seconds before each run.
+    The commands take turns, so that a slow spell of the machine hits them all alike.
     """
     results: dict[str, list[tuple[float, int]]] = {name: [] for name in commands}
     for _ in range(runs):
@@ -58,7 +60,7 @@ def _run(command: Command) -> tuple[float, int]:
 
 
 def _private_megabytes(pid: int) -> int:
-    """Pages mapped from a file do not count, since the kernel can drop them."""
+    """Return a process's memory, less pages mapped from a file, which the kernel can drop."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return (
         sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))

@@ -31,15 +31,19 @@ OTHER_CONTAINERS = ("safetensors", "hdf5", "msgpack", "llmc", "zip")
 
 @dataclass(frozen=True)
 class Bench:
+    """A folder to work in, and how often each command runs."""
+
     work: Path
     runs: int
 
     @property
     def output(self) -> Path:
+        """Where the commands write."""
         return self.work / "out"
 
     @contextmanager
     def source(self, kind: str, size: str) -> Iterator[Path]:
+        """Generate a checkpoint, and delete it afterwards."""
         folder = self.work / kind / size
         command = [sys.executable, "-m", "benchmarks.sources", kind, size, str(folder)]
         subprocess.run(command, check=True, capture_output=True)
@@ -47,18 +51,21 @@ class Bench:
         shutil.rmtree(folder)
 
     def converting(self, folder: Path, *flags: str) -> Command:
+        """Return the command that converts a folder."""
         command = [sys.executable, "-m", "hf_gpt2_port", "convert"]
         return [*command, "-i", folder, "-o", self.output, *flags]
 
     def measure(self, size: str, **commands: Command) -> dict[str, Cost]:
-        """A virtual machine may hand free memory to its host, and be slow to get it back.
+        """Measure the commands, with a rest before each run that grows with the model's size.
 
-        Without a rest, a run would gain from whatever the one before it freed.
+        A virtual machine may hand free memory to its host, and be slow to get it back. Without a
+        rest, a run would gain from whatever the one before it freed.
         """
         return measure(commands, self.output, self.runs, rest=4 + 2.5 * _gigabytes(size))
 
 
 def against_baselines(bench: Bench, baselines: str) -> dict[str, dict[str, Cost]]:
+    """Measure and print each job beside today's way of doing it."""
     python, out, jobs = sys.executable, bench.output, {}
     with (
         bench.source("transformer-lm", "355M") as run,
@@ -104,6 +111,7 @@ def against_baselines(bench: Bench, baselines: str) -> dict[str, dict[str, Cost]
 def at_every_size(
     bench: Bench, kinds: Sequence[str], wanted: Sequence[str]
 ) -> dict[str, dict[str, Cost]]:
+    """Measure and print the conversion of each kind of source at each size."""
     costs: dict[str, dict[str, Cost]] = {}
     _row("Source", "Start-up", *wanted, "Seconds per GB: " + ", ".join(wanted), is_header=True)
     for kind in kinds:
@@ -129,6 +137,7 @@ def at_every_size(
 
 
 def other_containers(bench: Bench, kinds: Sequence[str], size: str) -> None:
+    """Measure and print the conversion of each other kind of file, at one size."""
     _row("Container", size, is_header=True)
     for kind in kinds:
         with bench.source(kind, size) as source:
@@ -145,6 +154,7 @@ def _row(*cells: object, is_header: bool = False) -> None:
 
 
 def main() -> None:
+    """Run the benchmark."""
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--baselines", required=True, help="a Python with benchmarks/baselines.txt")
     parser.add_argument("--sizes", nargs="*", choices=list(SIZES)[1:], default=list(SIZES)[1:])

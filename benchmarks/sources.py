@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from zipfile import ZIP_DEFLATED, ZipFile
 
 import h5py
@@ -13,14 +13,15 @@ import msgpack
 import numpy as np
 import torch
 
-from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint, Settings, Sizes
-from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.formats import hf_flax, hf_tf, transformer_lm
+from hf_gpt2_port.containers.source_files import SourceFiles
+from hf_gpt2_port.formats import transformer_lm
+from hf_gpt2_port.formats.huggingface import hf_flax, hf_tf
+from hf_gpt2_port.formats.registry import named
+from hf_gpt2_port.formats.toolkit.export import Export, state_dict
+from hf_gpt2_port.model.checkpoint import EMBEDDING, Checkpoint, Sizes
+from hf_gpt2_port.model.tensors import LazyTensor
+from hf_gpt2_port.model.vocabulary import GPT2_VOCAB_SIZE
 from hf_gpt2_port.sources.tokenizer_choice import with_gpt2_tokenizer
-from hf_gpt2_port.targets import llmc, nanogpt, openai_tf, scratch
-from hf_gpt2_port.targets.base import state_dict
-from hf_gpt2_port.tensors import LazyTensor
-from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE
 
 # Width and layers. Converting the first measures start-up.
 SIZES = {
@@ -35,11 +36,14 @@ ZIP_NAME = "run.zip"
 
 
 def sizes(size: str) -> Sizes:
+    """Return the sizes of the GPT-2 with this name."""
     width, layers = SIZES[size]
     return Sizes(GPT2_VOCAB_SIZE, 1024, width, layers, 4 * width)
 
 
 def generated(size: str) -> Checkpoint:
+    """Return a GPT-2 of this size, with random weights."""
+
     def tensor(seed: int, name: str, shape: tuple[int, ...]) -> LazyTensor:
         def load() -> torch.Tensor:
             noise = torch.rand(shape, generator=torch.Generator().manual_seed(seed))
@@ -49,11 +53,17 @@ def generated(size: str) -> Checkpoint:
 
     shapes = sizes(size).shapes()
     tensors = {name: tensor(n, name, shape) for n, (name, shape) in enumerate(shapes.items())}
-    settings = Settings(n_head=SIZES[size][0] // 64)
-    return Checkpoint(size, tensors, settings=settings, implies_gpt2_tokenizer=True)
+    heads = SIZES[size][0] // 64
+    return Checkpoint(origin=size, tensors=tensors, n_head=heads, implies_gpt2_tokenizer=True)
+
+
+def exported(format: str, checkpoint: Checkpoint, path: Path) -> None:
+    """Write the weights with a format's own export."""
+    cast(Export, named(format, "--to").export).write(checkpoint, path)
 
 
 def write_transformer_lm(checkpoint: Checkpoint, folder: Path, *, is_zip: bool = True) -> None:
+    """Write a transformer-lm run with the German GPT-2's number of tokens."""
     embedding = checkpoint.tensors[EMBEDDING].narrowed(0, 0, GERMAN_VOCAB_SIZE)
     state = state_dict(transformer_lm.LAYOUT, {**checkpoint.tensors, EMBEDDING: embedding})
     torch.save({"state_dict": state}, folder / "model.pt", _use_new_zipfile_serialization=is_zip)
@@ -61,19 +71,20 @@ def write_transformer_lm(checkpoint: Checkpoint, folder: Path, *, is_zip: bool =
 
 
 def write_openai_tf(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write a folder like those of OpenAI's release."""
     checkpoint = with_gpt2_tokenizer(checkpoint, SourceFiles(folder), {})
-    openai_tf.write(checkpoint, folder / "model.ckpt.index")
+    exported("openai-tf", checkpoint, folder / "model.ckpt.index")
 
 
 def write_scratch(checkpoint: Checkpoint, folder: Path) -> None:
-    """With an untied head, as the book trains it."""
+    """Write a GPTModel's state dict with an untied head, as the book trains it."""
     head = LazyTensor.of(checkpoint.tensors[EMBEDDING].load().flip(0))
-    scratch.write(checkpoint.with_tensors({"lm_head.weight": head}), folder / "model.pth")
+    exported("scratch", checkpoint.with_tensors({"lm_head.weight": head}), folder / "model.pth")
 
 
 def write_nanogpt(checkpoint: Checkpoint, folder: Path) -> None:
-    """With AdamW's two moments, which triple the file. NumPy's zeros take no memory."""
-    nanogpt.write(checkpoint, folder / "weights.pt")
+    """Write a ckpt.pt with AdamW's moments, which triple it. NumPy's zeros take no memory."""
+    exported("nanogpt", checkpoint, folder / "weights.pt")
     saved = torch.load(folder / "weights.pt", mmap=True)
     saved["optimizer"]["state"] = {
         number: {
@@ -87,12 +98,14 @@ def write_nanogpt(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def write_safetensors(checkpoint: Checkpoint, folder: Path) -> None:
-    from hf_gpt2_port.output.saving import save_folder
+    """Write a Hugging Face folder with one file of weights."""
+    from hf_gpt2_port.hf_folder.saving import save_folder
 
     save_folder(checkpoint, folder, max_shard_size=2**40)
 
 
 def write_hdf5(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write transformers' TensorFlow files."""
     with h5py.File(folder / "tf_model.h5", "w") as file:
         for name, tensor in hf_tf.LAYOUTS[0].to_native(checkpoint.tensors).items():
             file[name] = tensor.owned().numpy()
@@ -100,6 +113,7 @@ def write_hdf5(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def write_msgpack(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write transformers' Flax files."""
     tree: dict[str, Any] = {}
     for name, tensor in hf_flax.LAYOUTS[0].to_native(checkpoint.tensors).items():
         *parents, leaf = name.split(".")
@@ -113,6 +127,7 @@ def write_msgpack(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def write_zipped(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write a transformer-lm run into a compressed zip."""
     run = folder / "run"
     run.mkdir()
     write_transformer_lm(checkpoint, run)
@@ -137,7 +152,7 @@ WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
     "safetensors": write_safetensors,
     "hdf5": write_hdf5,
     "msgpack": write_msgpack,
-    "llmc": lambda checkpoint, folder: llmc.write(checkpoint, folder / "model.bin"),
+    "llmc": lambda checkpoint, folder: exported("llmc", checkpoint, folder / "model.bin"),
     "zip": write_zipped,
 }
 

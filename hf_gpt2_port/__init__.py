@@ -12,20 +12,20 @@ from hf_gpt2_port.errors import (
     UsageError,
     VerificationError,
 )
+from hf_gpt2_port.plumbing.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from hf_gpt2_port.operations.converting import convert
-    from hf_gpt2_port.operations.exporting import export
-    from hf_gpt2_port.operations.inspecting import inspect
-    from hf_gpt2_port.operations.loading import load
-    from hf_gpt2_port.operations.pushing import push
-    from hf_gpt2_port.operations.verifying import verify
+    from hf_gpt2_port.operations.convert import convert
+    from hf_gpt2_port.operations.export import export
+    from hf_gpt2_port.operations.inspect import inspect
+    from hf_gpt2_port.operations.load import load
+    from hf_gpt2_port.operations.push import push
+    from hf_gpt2_port.operations.verify import verify
     from hf_gpt2_port.report import Report
     from hf_gpt2_port.tutorial.loading import load_weights_into_gpt
     from hf_gpt2_port.tutorial.model import GPTModel
     from hf_gpt2_port.tutorial.params import download_and_load_gpt2
 
-__version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "GPTModel",
@@ -50,14 +50,14 @@ __all__ = [
 _MODULES = {
     "GPTModel": "tutorial.model",
     "Report": "report",
-    "convert": "operations.converting",
+    "convert": "operations.convert",
     "download_and_load_gpt2": "tutorial.params",
-    "export": "operations.exporting",
-    "inspect": "operations.inspecting",
-    "load": "operations.loading",
+    "export": "operations.export",
+    "inspect": "operations.inspect",
+    "load": "operations.load",
     "load_weights_into_gpt": "tutorial.loading",
-    "push": "operations.pushing",
-    "verify": "operations.verifying",
+    "push": "operations.push",
+    "verify": "operations.verify",
 }
 
 

@@ -1,7 +1,8 @@
 """Every error that the package raises on purpose."""
 
 import errno
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EIO, errno.EMFILE)
@@ -14,10 +15,19 @@ MERGE_IT = (
     "To apply the adapter, merge it with the library that trained it (in peft, "
     "merge_and_unload()) and convert the result."
 )
+REPLACE_IT = "Pass an equivalent tokenizer.json with --tokenizer, or pass --no-tokenizer."
 
 
 class PortError(Exception):
-    """The base of them all. Its message names the file, the cause and the next step."""
+    """The base of them all. Its message names the file, the cause and the next step.
+
+    `finding` is the message without `advice`, for a caller that knows a better next step.
+    """
+
+    def __init__(self, finding: str, advice: str = "") -> None:
+        separator = "\n  " if "\n" in finding else " "
+        super().__init__(separator.join(filter(None, [finding, advice])))
+        self.finding = finding
 
 
 class UsageError(PortError, ValueError):
@@ -48,11 +58,19 @@ class VerificationError(PortError):
         self.problems = list(problems)
 
 
+def ask(questions: Mapping[str, str]) -> None:
+    """Raise all of these questions at once, if there are any."""
+    if questions:
+        raise MissingSettingError("\n".join(questions.values()))
+
+
 def damaged(file: object, cause: str) -> CheckpointError:
-    return CheckpointError(f"{file} is damaged: {cause}. Copy or download it again.")
+    """Make the error for a file that is not as its writer left it."""
+    return CheckpointError(f"{file} is damaged: {cause}.", "Copy or download it again.")
 
 
 def not_gpt2(file: object, seen: str) -> CheckpointError:
+    """Make the error for a model with a feature that stock GPT-2 lacks."""
     return CheckpointError(
         f"{file} has {seen}, which stock GPT-2 cannot compute. "
         "Use a converter for that architecture."
@@ -60,12 +78,13 @@ def not_gpt2(file: object, seen: str) -> CheckpointError:
 
 
 def unsupported(file: object, variant: str, next_step: str) -> CheckpointError:
-    return CheckpointError(f"{file} is {variant}, which is not supported. {next_step}")
+    """Make the error for a variant that we recognise and do not read."""
+    return CheckpointError(f"{file} is {variant}, which is not supported.", next_step)
 
 
 @contextmanager
 def parsing(file: object, what: str) -> Iterator[None]:
-    """Around a parser of untrusted bytes: whatever it trips over means that the file is damaged."""
+    """Report whatever a parser of untrusted bytes trips over as damage to the file."""
     try:
         yield
     except PortError:
@@ -80,6 +99,16 @@ def parsing(file: object, what: str) -> Iterator[None]:
 
 
 def some(names: Sequence[str], limit: int = 8) -> str:
-    """A list that is short enough for a message."""
+    """Join names into a list that is short enough for a message."""
     shown = ", ".join(name[:120] for name in names[:limit])
     return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
+
+
+def grouped(keys: Iterable[str]) -> str:
+    """List keys for a message, as one entry where they differ only in their block number."""
+    groups: dict[str, list[str]] = {}
+    for key in keys:
+        groups.setdefault(re.sub(r"\d+(?=[./])", "N", key, count=1), []).append(key)
+    return some(
+        [k[0] if len(k) == 1 else f"{k[0]} (and {len(k) - 1} alike)" for k in groups.values()], 16
+    )

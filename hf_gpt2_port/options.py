@@ -1,101 +1,37 @@
-"""The options that operations share. Each has a command-line flag of the same name."""
+"""Every option, declared once: the parser, the Python signatures and the checks all come from here.
+
+In Python an option is a keyword. On the command line it is a flag of the same name.
+"""
 
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from collections.abc import Mapping, MappingView, Sequence
+from numbers import Real
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict
 
-from hf_gpt2_port.errors import MERGE_IT, UsageError
+from hf_gpt2_port.errors import UsageError
+from hf_gpt2_port.plumbing.arguments import Flag, NoFlag, ValueKind
 
 if TYPE_CHECKING:
     import torch
 
 PathLike = str | os.PathLike[str]
 DTYPES = ("float32", "float16", "bfloat16")
-# Named here for --help, which must not import the formats themselves.
-FORMAT_NAMES = (
-    *("transformer-lm", "openai-tf", "scratch", "nanogpt", "build-nanogpt", "mingpt", "llmc"),
-    *("transformers", "transformers-tf", "transformers-flax", "keras-hub", "megatron"),
-)
-EXPORT_TARGETS = ("openai-tf", "scratch", "nanogpt", "llmc")
+# What conversion.json keeps, so that `verify` reads the source in the same way.
+ANSWERS = ("ignore_setting", "extra_tokens", "weights", "adapter", "tokenizer")
+# No more than this is in memory at once.
+DEFAULT_SHARD_SIZE = "500MB"
 
 
-class ReadOptions(TypedDict, total=False):
-    """What a source may fail to say about itself."""
-
-    format: str | None
-    n_head: int | None
-    activation: str | None
-    lora_scale: float | None
-    ignore_setting: Sequence[str] | None
-    weights: str | None
-    adapter: Literal[False] | None
-    tokenizer: PathLike | Literal[False] | None
-    extra_tokens: Sequence[str] | None
-    rename: Sequence[str] | None
-    base_url: str | None
-    progress: bool
-
-
-class ExportOptions(ReadOptions, total=False):
-    dtype: "str | torch.dtype | None"
-
-
-class ModelOptions(ExportOptions, total=False):
-    """What the resulting Hugging Face model should be like."""
-
-    pad_vocab: int | bool | None
-    labels: str | Sequence[str] | None
-    padded_length: int | None
-
-
-class UploadOptions(TypedDict, total=False):
-    public: bool
-    replace: bool
-    revision: str | None
-    create_pr: bool
-
-
-def validate(options: Mapping[str, Any], known: type) -> None:
-    if unknown := sorted(options.keys() - known.__optional_keys__):  # type: ignore[attr-defined]
-        raise UsageError(f"There is no option {unknown[0]!r} here. See docs/reference.md.")
-    for name in ("n_head", "padded_length"):
-        value = options.get(name)
-        if value is not None and (type(value) is not int or value < 1):
-            raise UsageError(f"--{name.replace('_', '-')} must be a positive whole number.")
-    if not math.isfinite(options.get("lora_scale") or 0):
-        raise UsageError("--lora-scale must be a finite number.")
-    if (dtype := options.get("dtype")) and str(dtype).removeprefix("torch.") not in DTYPES:
-        raise UsageError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype}.")
-    if options.get("adapter") not in (None, False):
-        raise UsageError(f"adapter can only be False, which leaves one out. {MERGE_IT}")
-    if not isinstance(options.get("weights"), str | None):
-        raise UsageError("--weights must be a key of the checkpoint, such as model or ema.")
-    for name in ("ignore_setting", "extra_tokens"):
-        texts(options, name)
-    parse_renames(options.get("rename"))
-
-
-def answers(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options that conversion.json keeps. None of them holds a path."""
-    kept: dict[str, Any] = {n: texts(options, n) for n in ("ignore_setting", "extra_tokens")}
-    kept = {
-        name: value for name, value in (kept | {"weights": options.get("weights")}).items() if value
-    }
-    return kept | {name: False for name in ("adapter", "tokenizer") if options.get(name) is False}
-
-
-def texts(options: Mapping[str, Any], name: str) -> list[str]:
+def texts(value: str | Sequence[str] | None) -> list[str]:
     """Return the values of an option that takes one text or several."""
-    value = options.get(name) or []
-    values = list(value) if isinstance(value, list | tuple | set) else [value]
-    if not all(isinstance(text, str) and text for text in values):
-        raise UsageError(f"--{name.replace('_', '-')} takes texts that are not empty.")
-    return values
+    return [value] if isinstance(value, str) else list(value or ())
 
 
-def parse_size(size: int | str) -> int:
+def parse_size(size: int | str | None) -> int:
+    """Return the bytes that --max-shard-size means."""
+    size = DEFAULT_SHARD_SIZE if size is None else size
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]?)(I?)B?", str(size).strip().upper())
     if match is None or not float(match[1]):
         raise UsageError(f"--max-shard-size must be a size such as 500MB, not {size!r}.")
@@ -104,8 +40,9 @@ def parse_size(size: int | str) -> int:
 
 
 def parse_renames(rules: Sequence[str] | None) -> list[tuple[re.Pattern[str], str]]:
+    """Return the regex and the replacement of each --rename rule."""
     parsed = []
-    for rule in [rules] if isinstance(rules, str) else rules or ():
+    for rule in texts(rules):
         pattern, equals, replacement = rule.rpartition("=")  # a lookahead has its own "="
         if not equals:
             raise UsageError(f"--rename {rule!r} must have the form 'REGEX=REPLACEMENT'.")
@@ -115,3 +52,160 @@ def parse_renames(rules: Sequence[str] | None) -> list[tuple[re.Pattern[str], st
             raise UsageError(f"--rename {rule!r} is not a valid rule: {error}.") from error
         parsed.append((re.compile(pattern), replacement))
     return parsed
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _is_source(value: object) -> bool:
+    from torch import nn
+
+    return isinstance(value, nn.Module) or bool(ADDRESS.accepts(value))
+
+
+def _are_texts(value: Any) -> bool:
+    is_list = isinstance(value, str | list | tuple | set)
+    return is_list and all(isinstance(text, str) and text for text in texts(value))
+
+
+SWITCH = ValueKind(
+    "True or False", lambda v: isinstance(v, int) and v in (0, 1), action="store_true"
+)
+TEXT = ValueKind("a string", lambda v: isinstance(v, str))
+TEXTS = ValueKind("a string or a list of strings that are not empty", _are_texts)
+RULES = ValueKind("a list of rules", lambda v: _are_texts(v) and (not v or parse_renames(v)))
+NAMES = ValueKind("a list of names", lambda v: isinstance(v, Sequence | MappingView), nargs="+")
+COUNT = ValueKind("a positive whole number", lambda v: type(v) is int and v > 0, type=int)
+NUMBER = ValueKind(
+    "a finite number", lambda v: isinstance(v, Real) and math.isfinite(v), type=float
+)
+ROWS = ValueKind("a number of rows, or False", lambda v: isinstance(v, int), type=int)
+SIZE = ValueKind("a size", parse_size)
+PATH = ValueKind("a path", _is_path)
+ADDRESS = ValueKind("a path or hf:org/name", lambda v: _is_path(v) and v != "")
+SOURCE = ValueKind("a path, hf:org/name, openai:124M or a torch module", _is_source)
+PATH_OR_OFF = ValueKind("a path, or False", lambda v: v is False or _is_path(v))
+OFF = ValueKind("False (to apply one, use peft's merge_and_unload)", lambda v: v is False)
+DTYPE = ValueKind(
+    f"one of {', '.join(DTYPES)}", lambda v: str(v).removeprefix("torch.") in DTYPES, choices=DTYPES
+)
+LocalPath = Annotated[PathLike, PATH]
+AnySource = Annotated["PathLike | torch.nn.Module", SOURCE]
+Switch = Annotated[bool, SWITCH]
+Text = Annotated[str | None, TEXT]
+Texts = Annotated[Sequence[str] | None, TEXTS]
+Count = Annotated[int | None, COUNT]
+
+
+class ProgressOptions(TypedDict, total=False):
+    """What all the functions take. The command always shows progress."""
+
+    progress: Switch
+
+
+class DownloadOptions(ProgressOptions, total=False):
+    """Where OpenAI's files come from."""
+
+    base_url: Annotated[Text, Flag("URL", "a mirror of OpenAI's files")]
+
+
+class ReadOptions(DownloadOptions, total=False):
+    """What a source may fail to say about itself."""
+
+    format: Annotated[Text, Flag("NAME", "%(choices)s")]
+    n_head: Annotated[Count, Flag("N", "the number of attention heads")]
+    activation: Annotated[Text, Flag("NAME", "gelu_new (tanh), gelu (erf), relu, silu, ...")]
+    lora_scale: Annotated[float | None, NUMBER, Flag("S", "the factor on LoRA updates")]
+    ignore_setting: Annotated[
+        Texts,
+        Flag("KEY", "this setting does not change the arithmetic; repeatable", action="append"),
+    ]
+    weights: Annotated[Text, Flag("KEY", "which model, in a file that holds several")]
+    adapter: Annotated[Literal[False] | None, OFF, NoFlag("leave out a nearby PEFT adapter")]
+    tokenizer: Annotated[
+        PathLike | Literal[False] | None,
+        PATH_OR_OFF,
+        Flag("PATH", "a folder, sp.model, meta.pkl, tokenizer.json or hf:org/name"),
+        NoFlag("the weights alone"),
+    ]
+    extra_tokens: Annotated[
+        Texts, Flag("TOKEN", "trained rows past the tokenizer's end", nargs="+", action="extend")
+    ]
+    rename: Annotated[
+        Sequence[str] | None,
+        RULES,
+        Flag("REGEX=REPLACEMENT", "rename keys first; repeatable", action="append"),
+    ]
+
+
+class CastOptions(ReadOptions, total=False):
+    """How the weights are stored."""
+
+    dtype: Annotated[
+        "str | torch.dtype | None", DTYPE, Flag(None, "cast the weights (default: keep their bits)")
+    ]
+
+
+class ModelOptions(CastOptions, total=False):
+    """What the resulting Hugging Face model should be like."""
+
+    pad_vocab: Annotated[
+        int | bool | None,
+        ROWS,
+        Flag("N", "pad the vocabulary to N rows"),
+        NoFlag("do not pad transformer-lm's to 50,257"),
+    ]
+    labels: Annotated[
+        Sequence[str] | None, NAMES, Flag("NAME", "a classifier's labels in order: ham,spam")
+    ]
+    padded_length: Annotated[Count, Flag("N", "what a classifier's texts were padded to")]
+
+
+class CardOptions(TypedDict, total=False):
+    """What the model card says, beyond what was found and measured."""
+
+    card: Annotated[PathLike | None, PATH, Flag("FILE", "a card to add the conversion to")]
+    license: Annotated[Text, Flag("ID", "such as mit")]
+    language: Annotated[Texts, Flag("CODES", "such as de, or de,en")]
+    base_model: Annotated[Text, Flag("REPO", "the Hub model that it was fine-tuned from")]
+
+
+class UploadOptions(TypedDict, total=False):
+    """How a folder gets into its repository."""
+
+    public: Annotated[Switch, Flag(None, "make a new repository public (default: private)")]
+    replace: Annotated[Switch, Flag(None, "replace a model that is already there")]
+    revision: Annotated[Text, Flag("BRANCH", "the branch to commit to (default: main)")]
+    create_pr: Annotated[Switch, Flag(None, "open a pull request")]
+
+
+class PushOptions(ProgressOptions, UploadOptions, total=False):
+    """The options of `push`."""
+
+    dry_run: Annotated[Switch, Flag(None, "list what would go, with no network")]
+
+
+class ExportOptions(CastOptions, total=False):
+    """The options of `export`."""
+
+    overwrite: Annotated[Switch, Flag(None, "replace an earlier output of this tool")]
+
+
+class ConvertOptions(ModelOptions, ExportOptions, CardOptions, UploadOptions, total=False):
+    """The options of `convert`."""
+
+    max_shard_size: Annotated[
+        int | str, SIZE, Flag("SIZE", f"it also sets peak memory (default: {DEFAULT_SHARD_SIZE})")
+    ]
+    prompt: Annotated[Text, Flag("TEXT", "print a sample from the converted model")]
+    push_to_hub: Annotated[Text, Flag("USER/REPO", "then upload the folder")]
+
+
+def answers(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that conversion.json keeps. None of them holds a path."""
+    given = {name: options.get(name) for name in ANSWERS}
+    given |= {name: texts(given[name]) for name in ("ignore_setting", "extra_tokens")}
+    return {
+        n: value for n, value in given.items() if value is False or (value and n != "tokenizer")
+    }

@@ -2,15 +2,18 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any
 
-from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint
-from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.tensors import dtype_name
-
 WIDTH = 100
-LOCAL_FIELDS = ("source", "output", "usage", "sample", "needs", "notices", "url", "files")
+# The fields that conversion.json keeps, and that are published with the model.
+RECORDED = (
+    *("format", "model", "tokenizer", "steps", "dropped", "assumptions", "limits"),
+    *("source_files", "verification", "exported_to", "answers"),
+)
+# These may hold local paths or the user's text, so only the caller gets them.
+LOCAL = ("source", "output", "files", "usage", "sample", "needs", "notices", "url")
 CHECKS = {
     "tensors_compared": "all {} stored tensors equal the source's bit for bit, after those steps",
     "log_prob_error": "stock transformers is within {:.1e} of a reference forward pass",
@@ -26,7 +29,7 @@ CHECKS = {
 
 @dataclass(frozen=True)
 class Report:
-    """`str` gives the summary that the command prints, and `to_dict` what --json does."""
+    """What an operation returns. `str` gives the summary that the command prints."""
 
     format: str
     model: dict[str, Any]
@@ -40,7 +43,6 @@ class Report:
     exported_to: str | None = None
     # The options that settled what the source left open, for `verify` to read it the same way.
     answers: dict[str, Any] = field(default_factory=dict)
-    # The rest may hold local paths or the user's text, and stays out of conversion.json.
     source: str | None = None
     output: str | None = None
     files: list[str] = field(default_factory=list)
@@ -50,35 +52,13 @@ class Report:
     notices: list[str] = field(default_factory=list)
     url: str | None = None
 
-    @staticmethod
-    def of(checkpoint: Checkpoint, files: SourceFiles, **rest: Any) -> "Report":
-        vocabulary = checkpoint.vocabulary
-        model = asdict(checkpoint.sizes) | asdict(checkpoint.settings)
-        model |= {
-            "task": "text-classification" if checkpoint.is_classifier else "text-generation",
-            "labels": list(checkpoint.config.get("id2label", {}).values()) or None,
-            "tied": checkpoint.head_name == EMBEDDING,
-            "lora_scale": checkpoint.lora_scale,
-            "padded_length": checkpoint.padded_length,
-            "dtype": dtype_name(checkpoint.dtype),
-            "parameters": sum(t.nbytes // t.dtype.itemsize for t in checkpoint.tensors.values()),
-        }
-        tokenizer = None
-        if vocabulary:
-            tokenizer = {
-                "kind": vocabulary.kind,
-                "origin": vocabulary.origin,
-                "tokens": vocabulary.size,
-            }
-        rest |= {kind: list(notes) for kind, notes in asdict(checkpoint.notes).items()}
-        rest |= {"source": files.as_given(checkpoint.origin), "source_files": files.describe()}
-        return Report(checkpoint.format, model, tokenizer, **rest)
-
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """Return what --json prints."""
+        return {name: deepcopy(getattr(self, name)) for name in (*RECORDED, *LOCAL)}
 
     def to_record(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key not in LOCAL_FIELDS}
+        """Return what conversion.json keeps."""
+        return {name: getattr(self, name) for name in RECORDED}
 
     def __str__(self) -> str:
         names = dict.fromkeys(file["name"] for file in self.source_files)
@@ -101,10 +81,12 @@ class Report:
 
 
 def tokenizer_in_words(tokenizer: Mapping[str, Any] | None) -> str:
+    """Describe a report's `tokenizer` in one line."""
     return "{kind}, {tokens:,} tokens, from {origin}".format(**tokenizer) if tokenizer else "none"
 
 
 def model_in_words(model: Mapping[str, Any]) -> list[str]:
+    """Describe a report's `model` in two lines."""
     head = "tied head" if model["tied"] else "untied head"
     if model["task"] == "text-classification":
         head = "classifier" + (f" ({', '.join(model['labels'])})" if model["labels"] else "")
@@ -116,10 +98,12 @@ def model_in_words(model: Mapping[str, Any]) -> list[str]:
 
 
 def checks_in_words(measured: Mapping[str, float]) -> list[str]:
+    """Describe each measurement in a report's `verification`."""
     return [words.format(measured[key]) for key, words in CHECKS.items() if key in measured]
 
 
 def table(sections: Mapping[str, Sequence[str]]) -> str:
+    """Lay out lines under their titles, wrapped for a terminal. Empty sections are left out."""
     rows = []
     for title, lines in sections.items():
         for number, line in enumerate(lines):

@@ -5,23 +5,22 @@ import shlex
 import shutil
 
 import pytest
-from markdown_it import MarkdownIt
 
 import hf_gpt2_port
 from hf_gpt2_port.cli.parser import build_parser
-from hf_gpt2_port.options import FORMAT_NAMES
+from hf_gpt2_port.formats.registry import format_names
 from tests.support.cases import CASES, ROOT
 from tests.support.models import gpt2, gpt2_sized_tokenizer
+from tests.support.pages import examples
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# The examples of the other page run in test_plugins.py.
+EXAMPLE_PAGES = [page for page in PAGES if page.name != "adding-a-format.md"]
 
 
-def examples(page, language):
-    tokens = MarkdownIt().parse(page.read_text(encoding="utf-8"))
-    return [token.content for token in tokens if token.type == "fence" and token.info == language]
-
-
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in EXAMPLE_PAGES if examples(p, "python")], ids=lambda p: p.name
+)
 def test_python_examples_run(page, hub, mirror, tmp_path, monkeypatch, capsys):
     gpt2(vocab_size=50257, n_embd=8, eos_token_id=50256).save_pretrained(tmp_path / "stock")
     files = {path.name: path.read_bytes() for path in (tmp_path / "stock").iterdir()}
@@ -39,7 +38,7 @@ def test_python_examples_run(page, hub, mirror, tmp_path, monkeypatch, capsys):
 def test_commands_in_the_docs_parse():
     lines = [
         line.removeprefix("$ ")
-        for p in PAGES
+        for p in EXAMPLE_PAGES
         for kind in ("sh", "console")
         for text in examples(p, kind)
         for line in text.splitlines()
@@ -77,5 +76,5 @@ def test_every_format_and_option_is_documented():
         flag for command in commands for flag in re.findall(r"--[a-z-]+", command.format_usage())
     }
     assert not [
-        name for name in (*flags, *(f"| `{name}` |" for name in FORMAT_NAMES)) if name not in text
+        name for name in (*flags, *(f"| `{name}` |" for name in format_names())) if name not in text
     ]

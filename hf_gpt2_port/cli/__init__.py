@@ -11,20 +11,21 @@ import hf_gpt2_port
 from hf_gpt2_port.cli.parser import build_parser
 from hf_gpt2_port.cli.process import take_over_process
 from hf_gpt2_port.errors import PortError, VerificationError
-from hf_gpt2_port.paths import stamp, user_path
-from hf_gpt2_port.record import NAME as RECORD
+from hf_gpt2_port.plumbing import conversion_json
+from hf_gpt2_port.plumbing.paths import stamp, user_path
 
 INTERRUPTED = 130
 
 
 def run(command: str | None = None) -> NoReturn:
-    """The entry point. It skips the interpreter's teardown, which is slow with torch loaded."""
+    """Run the command and exit, without the interpreter's teardown, which torch makes slow."""
     take_over_process()
     status = main([command, *sys.argv[1:]] if command else sys.argv[1:])
     os._exit(status)
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Run a command line, and return its exit status."""
     options = vars(build_parser().parse_args(arguments or ["--help"]))
     command, as_json = options.pop("command"), options.pop("json", False)
     output = options["output"] if command in ("convert", "export") else None
@@ -47,7 +48,7 @@ def _identity(output: str | None) -> object:
     with suppress(OSError, ValueError):
         if output:
             path = user_path(output)
-            return stamp(path / RECORD if path.is_dir() else path)
+            return stamp(path / conversion_json.NAME if path.is_dir() else path)
     return None
 
 
@@ -72,19 +73,17 @@ def _answer(command: str, options: dict[str, Any], as_json: bool) -> int:
 
 
 def _call(command: str, options: dict[str, Any]) -> Any:
-    if "labels" in options:
-        options["labels"] = (
-            options["labels"][0] if len(options["labels"]) == 1 else options["labels"]
-        )
+    if len(options.get("labels", ())) == 1:  # one word may hold several, between commas
+        (options["labels"],) = options["labels"]
     if command == "download":
-        from hf_gpt2_port.operations.downloading import download
+        from hf_gpt2_port.operations.download import download
 
         return download(**options, progress=True)
     return getattr(hf_gpt2_port, command)(**options, progress=True)
 
 
 def _print(text: str, stream: TextIO | None = None) -> None:
-    """Names come from untrusted files, so they must not reach a terminal as control codes."""
+    """Print text with its control codes escaped, since names come from untrusted files."""
     stream = stream or sys.stdout
     safe = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
     encoding = stream.encoding or "utf-8"

@@ -1,10 +1,22 @@
-"""The command line's arguments. Each has the name of the Python function's keyword."""
+"""The command line's arguments. The options come from their declarations in options.py."""
 
 from argparse import SUPPRESS, Action, ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Mapping
 from typing import Any
 
-from hf_gpt2_port import __version__
-from hf_gpt2_port.options import DTYPES, EXPORT_TARGETS, FORMAT_NAMES
+from hf_gpt2_port.formats.registry import format_names
+from hf_gpt2_port.options import (
+    CardOptions,
+    ConvertOptions,
+    DownloadOptions,
+    ExportOptions,
+    ModelOptions,
+    PushOptions,
+    ReadOptions,
+    UploadOptions,
+)
+from hf_gpt2_port.plumbing.arguments import NoFlag, flag_name
+from hf_gpt2_port.plumbing.version import __version__
 
 SOURCE_HELP = "a checkpoint file, its folder or an archive of it; hf:org/name; or openai:124M"
 EXAMPLES = """examples:
@@ -13,6 +25,14 @@ EXAMPLES = """examples:
   gpt2-port verify -i run/ out/
   gpt2-port export -i hf:openai-community/gpt2 --to nanogpt -o out-gpt2/
   gpt2-port push out/ me/my-gpt2"""
+# In --help, an option is listed with the first of these that has it.
+GROUPS = {
+    DownloadOptions: "downloading",
+    ReadOptions: "what the checkpoint may not say",
+    ModelOptions: "the result",
+    CardOptions: "the model card",
+    UploadOptions: "uploading",
+}
 
 
 class _Once(Action):
@@ -27,7 +47,11 @@ class _Once(Action):
         setattr(given, self.dest, value)
 
 
+ONCE: dict[str, Any] = {"action": _Once, "required": True}
+
+
 def build_parser() -> ArgumentParser:
+    """Build the parser of all the commands."""
     parser = ArgumentParser(
         prog="gpt2-port",
         description="Convert GPT-2 checkpoints to a verified Hugging Face folder, and back.",
@@ -36,159 +60,69 @@ def build_parser() -> ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary, add_arguments in (
-        ("convert", "any checkpoint to a verified Hugging Face folder", _convert),
-        ("inspect", "what a checkpoint is, and what convert would need to be told", _inspect),
-        ("verify", "check a folder, made by any tool, against a checkpoint", _verify),
-        ("download", "OpenAI's original files", _download),
-        ("export", "any checkpoint to a trainer's format", _export),
-        ("push", "upload a converted folder to the Hub", _push),
+    for name, summary, add_arguments, options in (
+        ("convert", "any checkpoint to a verified Hugging Face folder", _in_out, ConvertOptions),
+        ("inspect", "what a checkpoint is, and what convert would ask for", _inspect, ReadOptions),
+        ("verify", "check a folder, made by any tool, against a checkpoint", _verify, ReadOptions),
+        ("download", "OpenAI's original files", _download, DownloadOptions),
+        ("export", "any checkpoint to a trainer's format", _export, ExportOptions),
+        ("push", "upload a converted folder to the Hub", _push, PushOptions),
     ):
         # An option that is not given is left out, so that the functions hold the only defaults.
         command = commands.add_parser(
             name, help=summary, description=summary, argument_default=SUPPRESS
         )
         add_arguments(command)
+        _add_options(command, options.__annotations__)
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
 
-def _convert(parser: ArgumentParser) -> None:
-    _input_and_output(parser)
-    _reading(parser)
-    model = parser.add_argument_group("the result").add_argument
-    model("--dtype", choices=DTYPES, help="cast the weights (default: keep them bit for bit)")
-    model("--pad-vocab", type=int, metavar="N", help="pad the vocabulary to N rows")
-    model(
-        "--no-pad-vocab",
-        dest="pad_vocab",
-        action="store_false",
-        help="do not pad transformer-lm's to 50,257",
-    )
-    model("--max-shard-size", metavar="SIZE", help="it also sets peak memory (default: 500MB)")
-    model("--labels", nargs="+", metavar="NAME", help="a classifier's labels in order: ham,spam")
-    model("--padded-length", type=int, metavar="N", help="what a classifier's texts were padded to")
-    model("--prompt", metavar="TEXT", help="print a sample from the converted model")
-    card = parser.add_argument_group("the model card").add_argument
-    card("--card", metavar="FILE", help="a card to add the conversion to")
-    card("--license", metavar="ID", help="such as mit")
-    card("--language", metavar="CODES", help="such as de, or de,en")
-    card("--base-model", metavar="REPO", help="the Hub model that it was fine-tuned from")
-    parser.add_argument("--push-to-hub", metavar="USER/REPO", help="then upload the folder")
-    _uploading(parser)
+def _add_options(parser: ArgumentParser, declared: Mapping[str, Any]) -> None:
+    groups = {kind: parser.add_argument_group(title) for kind, title in GROUPS.items()}
+    for name, annotation in declared.items():
+        kind, *flags = annotation.__metadata__
+        group = next((groups[each] for each in groups if name in each.__annotations__), parser)
+        add = (group.add_mutually_exclusive_group() if len(flags) > 1 else group).add_argument
+        choices: dict[str, Any] = {"choices": format_names()} if name == "format" else {}
+        for flag in flags:
+            if isinstance(flag, NoFlag):
+                add(flag_name(f"no_{name}"), dest=name, action="store_false", help=flag.help)
+            else:
+                add(flag_name(name), **kind.parsing, **flag.parsing, **choices)
 
 
 def _inspect(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="CKPT", help=SOURCE_HELP)
-    _reading(parser)
 
 
 def _verify(parser: ArgumentParser) -> None:
     _input(parser)
     parser.add_argument("folder", metavar="FOLDER", help="a Hugging Face folder with safetensors")
-    _reading(parser)
 
 
 def _download(parser: ArgumentParser) -> None:
     parser.add_argument("size", metavar="SIZE", help="124M, 355M, 774M or 1558M")
-    parser.add_argument(
-        "-o",
-        "--output",
-        metavar="DIR",
-        default="models",
-        help="the files go to DIR/SIZE (default: models)",
-    )
-    _base_url(parser)
+    where = "the files go to DIR/SIZE (default: models)"
+    parser.add_argument("-o", "--output", metavar="DIR", default="models", help=where)
 
 
 def _export(parser: ArgumentParser) -> None:
-    _input_and_output(parser)
-    parser.add_argument("--to", required=True, choices=EXPORT_TARGETS, help="the trainer's format")
-    parser.add_argument("--dtype", choices=DTYPES, help="cast the weights")
-    _reading(parser)
+    _in_out(parser)
+    parser.add_argument(
+        "--to", required=True, choices=format_names(for_export=True), help="the trainer's format"
+    )
 
 
 def _push(parser: ArgumentParser) -> None:
     parser.add_argument("folder", metavar="FOLDER")
     parser.add_argument("repo_id", metavar="USER/REPO")
-    parser.add_argument(
-        "--dry-run", action="store_true", help="list what would go, with no network"
-    )
-    _uploading(parser)
 
 
 def _input(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "-i",
-        "--input",
-        dest="source",
-        action=_Once,
-        required=True,
-        metavar="CKPT",
-        help=SOURCE_HELP,
-    )
+    parser.add_argument("-i", "--input", dest="source", metavar="CKPT", help=SOURCE_HELP, **ONCE)
 
 
-def _input_and_output(parser: ArgumentParser) -> None:
+def _in_out(parser: ArgumentParser) -> None:
     _input(parser)
-    parser.add_argument(
-        "-o", "--output", action=_Once, required=True, metavar="OUT", help="the folder to write"
-    )
-    parser.add_argument(
-        "--overwrite", action="store_true", help="replace an earlier output of this tool"
-    )
-
-
-def _reading(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("what the checkpoint may not say")
-    add = group.add_argument
-    add("--format", choices=FORMAT_NAMES, metavar="NAME", help=", ".join(FORMAT_NAMES))
-    add("--n-head", type=int, metavar="N", help="the number of attention heads")
-    add("--activation", metavar="NAME", help="gelu_new (tanh), gelu (erf), relu, silu, ...")
-    add("--lora-scale", type=float, metavar="S", help="the factor on LoRA updates")
-    add(
-        "--ignore-setting",
-        action="append",
-        metavar="KEY",
-        help="this recorded setting does not change the arithmetic; repeatable",
-    )
-    add("--weights", metavar="KEY", help="which model, in a file that holds several")
-    add(
-        "--no-adapter",
-        dest="adapter",
-        action="store_false",
-        help="leave out the PEFT adapter that lies beside the weights",
-    )
-    either = group.add_mutually_exclusive_group().add_argument
-    either(
-        "--tokenizer",
-        metavar="PATH",
-        help="a folder, sp.model, meta.pkl, tokenizer.json or hf:org/name",
-    )
-    either("--no-tokenizer", dest="tokenizer", action="store_false", help="the weights alone")
-    add(
-        "--extra-tokens",
-        nargs="+",
-        action="extend",
-        metavar="TOKEN",
-        help="the names of trained rows past the tokenizer's end, in order",
-    )
-    add(
-        "--rename",
-        action="append",
-        metavar="REGEX=REPLACEMENT",
-        help="rename keys first; repeatable",
-    )
-    _base_url(parser)
-
-
-def _base_url(parser: ArgumentParser) -> None:
-    parser.add_argument("--base-url", metavar="URL", help="a mirror of OpenAI's files")
-
-
-def _uploading(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("uploading").add_argument
-    add("--public", action="store_true", help="make a new repository public (default: private)")
-    add("--replace", action="store_true", help="replace a model that is already there")
-    add("--revision", metavar="BRANCH", help="the branch to commit to (default: main)")
-    add("--create-pr", action="store_true", help="open a pull request")
+    parser.add_argument("-o", "--output", metavar="OUT", help="the folder to write", **ONCE)

@@ -10,6 +10,7 @@ M_MMAP_THRESHOLD = -3
 
 
 def take_over_process() -> None:
+    """Set up the garbage collector, signals, threads and heap for one short command."""
     gc.disable()  # importing torch and transformers would set it off for a second, to no end
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it tidies up too
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # or TensorFlow announces it, in an export

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from zipfile import ZipFile
 
-from hf_gpt2_port import limits, progress
 from hf_gpt2_port.errors import CheckpointError, parsing
+from hf_gpt2_port.plumbing import limits, progress
 
 
 @contextmanager
 def open_zip(path: Path) -> Iterator[ZipFile]:
+    """Open a zip file, unless it is damaged or past the limits."""
     with parsing(path, "a zip file"), ZipFile(path) as archive:
         members = archive.infolist()
         _enforce_limits(path, len(members), sum(member.file_size for member in members))
@@ -21,6 +22,7 @@ def open_zip(path: Path) -> Iterator[ZipFile]:
 
 
 def unpack_zip(path: Path, folder: Path) -> None:
+    """Unpack a zip file into a folder, unless a member could land outside it."""
     with open_zip(path) as archive:
         for name in archive.namelist():
             _require_inside(path, name)
@@ -29,7 +31,7 @@ def unpack_zip(path: Path, folder: Path) -> None:
 
 
 def unpack_tar(path: Path, folder: Path) -> None:
-    """A tar has no table of contents, so each member is judged just before it is written."""
+    """Unpack a tar file into a folder. It has no table, so each member is judged as it comes."""
     total = 0
     with (
         parsing(path, "a tar archive"),

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from hf_gpt2_port import host, limits
 from hf_gpt2_port.errors import damaged
-from hf_gpt2_port.tensors import LazyTensor
+from hf_gpt2_port.model.tensors import LazyTensor
+from hf_gpt2_port.plumbing import host, limits
 
 Buffer = mmap.mmap | memoryview
 
@@ -32,6 +32,8 @@ class Opaque:
 
 @dataclass(frozen=True)
 class Contents:
+    """A file's tree, and what else its container knows of it."""
+
     tree: Any
     # Apart from opening, because it reads every byte and a search opens many files.
     verify_checksums: Callable[[], None] | None = None
@@ -42,7 +44,7 @@ class Contents:
 def view(
     file: object, buffer: Buffer, offset: int, shape: Sequence[int], dtype: torch.dtype
 ) -> LazyTensor:
-    """The row-major tensor that starts at `offset` of a mapped file."""
+    """Return the row-major tensor that starts at `offset` of a mapped file."""
     limits.enforce(file, "axes in one tensor", len(shape), limits.AXES)
     if not all(type(length) is int and 0 <= length < 2**48 for length in shape):
         raise damaged(file, "a tensor has an impossible shape")
@@ -66,6 +68,7 @@ def with_twins(tensors: dict[str, LazyTensor], metadata: Any) -> dict[str, LazyT
 
 
 def torch_dtype(name: str) -> torch.dtype:
+    """Return torch's dtype of this name."""
     dtype = vars(torch).get(name)  # getattr could import a submodule of the file's choosing
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"unknown dtype {name}")

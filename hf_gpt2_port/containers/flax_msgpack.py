@@ -6,11 +6,11 @@ from typing import Any
 
 import msgpack
 
-from hf_gpt2_port import limits
 from hf_gpt2_port.containers.contents import Contents, torch_dtype, view
+from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import parsing
-from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.tensors import LazyTensor, join
+from hf_gpt2_port.model.tensors import LazyTensor, join
+from hf_gpt2_port.plumbing import limits
 
 MAP_TAGS = {*range(0x80, 0x90), 0xDE, 0xDF}
 # By tag, how many bytes give the length that follows.
@@ -22,6 +22,7 @@ CHUNKED = "__msgpack_chunked_array__"
 
 
 def read_msgpack(path: Path, files: SourceFiles) -> Contents:
+    """Read a Flax msgpack file, whose arrays stay mapped."""
     walker = _Walker(path, files.map(path))
     with parsing(path, "a Flax msgpack file"):
         tree = walker.value(0)
@@ -49,7 +50,7 @@ class _Walker:
         return _joined(entries) if CHUNKED in entries else entries
 
     def array(self) -> LazyTensor:
-        """An extension that holds [shape, dtype name, bytes]."""
+        """Read an extension that holds [shape, dtype name, bytes]."""
         self.length(EXTENSION_TAGS)
         if self.stream.read_byte() not in ARRAY_EXTENSIONS or self.stream.read_byte() != TRIPLE:
             raise ValueError("an extension that is not an array")
@@ -73,7 +74,7 @@ class _Walker:
 
 
 def _joined(entries: dict[str, Any]) -> LazyTensor:
-    """Flax cuts an array above 1 GiB into flat chunks, and writes lists as maps from "0" up."""
+    """Join the flat chunks of an array above 1 GiB. Flax writes lists as maps from "0" up."""
     chunks, shape = (
         [entries[key][str(n)] for n in range(len(entries[key]))] for key in ("chunks", "shape")
     )

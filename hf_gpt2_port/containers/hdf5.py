@@ -5,14 +5,15 @@ from typing import Any
 
 import h5py
 
-from hf_gpt2_port import limits
 from hf_gpt2_port.containers.contents import Contents, torch_dtype, view
+from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import parsing, unsupported
-from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.tensors import LazyTensor
+from hf_gpt2_port.model.tensors import LazyTensor
+from hf_gpt2_port.plumbing import limits
 
 
 def read_hdf5(path: Path, files: SourceFiles) -> Contents:
+    """Read every dataset of an HDF5 file, under its path."""
     buffer = files.map(path)
     tree: dict[str, LazyTensor | None] = {}
 

@@ -7,12 +7,12 @@ from hf_gpt2_port.containers.contents import Contents, with_twins
 from hf_gpt2_port.containers.flax_msgpack import read_msgpack
 from hf_gpt2_port.containers.pickles import read_pickle
 from hf_gpt2_port.containers.safetensors_file import read_safetensors
+from hf_gpt2_port.containers.sniffing import Kind, sniff, unrecognised
+from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.containers.state_dicts import StateDict, find_state_dict, flatten
 from hf_gpt2_port.containers.tf_bundle import read_bundle
 from hf_gpt2_port.errors import CheckpointError, damaged, unsupported
-from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.paths import beside
-from hf_gpt2_port.sniffing import Kind, sniff, unrecognised
+from hf_gpt2_port.plumbing.paths import beside
 
 
 def open_weights(path: Path, files: SourceFiles, choice: str | None = None) -> StateDict:
@@ -27,6 +27,7 @@ def open_weights(path: Path, files: SourceFiles, choice: str | None = None) -> S
 
 
 def is_archive(path: Path) -> bool:
+    """Tell whether a file is a tar or a zip of other files, and not one that torch wrote."""
     kind = sniff(path)
     if kind is not Kind.ZIP:
         return kind is Kind.TAR

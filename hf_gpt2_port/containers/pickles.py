@@ -10,9 +10,9 @@ from collections.abc import Callable
 from io import BytesIO
 from typing import IO, Any, cast
 
-from hf_gpt2_port import limits
 from hf_gpt2_port.containers.contents import Opaque
 from hf_gpt2_port.errors import parsing
+from hf_gpt2_port.plumbing import limits
 
 CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 LITERALS = {
@@ -30,7 +30,7 @@ def read_pickle(
     interpret: Callable[[Opaque], Any] = lambda call: call,
     persistent: Callable[[Any], Any] = lambda reference: Opaque("a persistent id"),
 ) -> Any:
-    """The next pickle in `stream`. `interpret` may put a value in place of a recorded call."""
+    """Read the next pickle in `stream`. `interpret` may put a value in place of a call."""
     machine = _Machine(interpret, persistent)
     with parsing(file, "a valid pickle"):
         opcodes = pickletools.genops(cast(IO[bytes], _Bounded(file, stream)))
@@ -41,7 +41,7 @@ def read_pickle(
 
 
 def fields(value: Any) -> dict[Any, Any]:
-    """The entries of a mapping, or the attributes of an object. Empty for anything else."""
+    """Return the entries of a mapping, the attributes of an object, or else nothing."""
     if not isinstance(value, Opaque):
         return value if isinstance(value, dict) else {}
     # An object with slots is pickled as (attributes, slots).
@@ -77,33 +77,22 @@ class _Machine:
         self.memo: dict[int, Any] = {}
 
     def play(self, opcode: str, argument: Any) -> None:
-        push, pop = self.stack.append, self.stack.pop
+        if opcode in LITERALS:
+            too_long = isinstance(argument, int) and argument.bit_length() > 128
+            self.stack.append(Opaque("a huge integer") if too_long else argument)
+        elif opcode in CONSTANTS:
+            self.stack.append(CONSTANTS[opcode])
+        elif opcode in VALUES:
+            self.stack.append(VALUES[opcode](self, argument))
+        elif opcode not in ("PROTO", "FRAME", "STOP"):
+            self.change(opcode, argument)
+
+    def change(self, opcode: str, argument: Any) -> None:
         match opcode:
-            case "BINPUT" | "LONG_BINPUT" | "PUT":
-                self.memo[argument] = self.stack[-1]
-            case "MEMOIZE":
-                self.memo[len(self.memo)] = self.stack[-1]
-            case "BINGET" | "LONG_BINGET" | "GET":
-                push(self.memo[argument])
-            case _ if opcode in LITERALS:
-                too_long = isinstance(argument, int) and argument.bit_length() > 128
-                push(Opaque("a huge integer") if too_long else argument)
-            case _ if opcode in CONSTANTS:
-                push(CONSTANTS[opcode])
+            case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
+                self.memo[len(self.memo) if opcode == "MEMOIZE" else argument] = self.stack[-1]
             case "MARK":
                 self.marks.append(len(self.stack))
-            case "TUPLE":
-                push(tuple(self.marked()))
-            case "TUPLE1" | "TUPLE2" | "TUPLE3":
-                push(tuple(self.last(int(opcode[-1]))))
-            case "EMPTY_LIST" | "EMPTY_SET":
-                push([])
-            case "LIST" | "FROZENSET":
-                push(self.marked())
-            case "EMPTY_DICT":
-                push({})
-            case "DICT":
-                push(dict(_pairs(self.marked())))
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 values = self.last(1) if opcode == "APPEND" else self.marked()
                 target = self.stack[-1]
@@ -112,33 +101,14 @@ class _Machine:
                 pairs = _pairs(self.last(2) if opcode == "SETITEM" else self.marked())
                 target = self.stack[-1]
                 (target.items if isinstance(target, Opaque) else target).update(pairs)
-            case "GLOBAL":
-                push(Opaque(argument.replace(" ", ".")))
-            case "STACK_GLOBAL":
-                push(Opaque(".".join(part[: limits.NAME_LENGTH] for part in self.last(2))))
-            case "REDUCE" | "NEWOBJ":
-                push(self.call(*self.last(2)))
-            case "NEWOBJ_EX":
-                push(self.call(*self.last(3)[:2]))
-            case "INST":
-                push(self.call(Opaque(argument.replace(" ", ".")), tuple(self.marked())))
-            case "OBJ":
-                callee, *arguments = self.marked()
-                push(self.call(callee, tuple(arguments)))
             case "BUILD":
-                state = pop()
+                state = self.stack.pop()
                 if isinstance(self.stack[-1], Opaque):
                     self.stack[-1].state = state
-            case "BINPERSID":
-                push(self.persistent(pop()))
             case "POP":
-                self.marks.pop() if self.marks[-1:] == [len(self.stack)] else pop()
+                (self.marks if self.marks[-1:] == [len(self.stack)] else self.stack).pop()
             case "POP_MARK":
                 self.marked()
-            case "DUP":
-                push(self.stack[-1])
-            case "PROTO" | "FRAME" | "STOP":
-                pass
             case _:
                 raise ValueError(f"opcode {opcode} has no place in a checkpoint")
 
@@ -154,6 +124,31 @@ class _Machine:
         if callee.name in MAPPINGS and not (arguments and isinstance(arguments[0], list)):
             return {}
         return self.interpret(Opaque(callee.name, arguments))
+
+    def construct(self, callee: Any, *arguments: Any) -> Any:
+        return self.call(callee, arguments)
+
+
+# The opcodes that push one value, and how each makes it from the machine and its argument.
+VALUES: dict[str, Callable[[_Machine, Any], Any]] = {
+    **dict.fromkeys(("BINGET", "LONG_BINGET", "GET"), lambda m, key: m.memo[key]),
+    **dict.fromkeys(("EMPTY_LIST", "EMPTY_SET"), lambda m, _: []),
+    **dict.fromkeys(("LIST", "FROZENSET"), lambda m, _: m.marked()),
+    **dict.fromkeys(("REDUCE", "NEWOBJ"), lambda m, _: m.call(*m.last(2))),
+    "NEWOBJ_EX": lambda m, _: m.call(*m.last(3)[:2]),
+    "TUPLE": lambda m, _: tuple(m.marked()),
+    "TUPLE1": lambda m, _: tuple(m.last(1)),
+    "TUPLE2": lambda m, _: tuple(m.last(2)),
+    "TUPLE3": lambda m, _: tuple(m.last(3)),
+    "EMPTY_DICT": lambda m, _: {},
+    "DICT": lambda m, _: dict(_pairs(m.marked())),
+    "GLOBAL": lambda m, name: Opaque(name.replace(" ", ".")),
+    "STACK_GLOBAL": lambda m, _: Opaque(".".join(part[: limits.NAME_LENGTH] for part in m.last(2))),
+    "INST": lambda m, name: m.construct(Opaque(name.replace(" ", ".")), *m.marked()),
+    "OBJ": lambda m, _: m.construct(*m.marked()),
+    "BINPERSID": lambda m, _: m.persistent(m.stack.pop()),
+    "DUP": lambda m, _: m.stack[-1],
+}
 
 
 def _pairs(flat: list[Any]) -> list[tuple[Any, Any]]:

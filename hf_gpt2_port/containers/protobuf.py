@@ -1,4 +1,4 @@
-"""The protobuf wire format, enough to read TensorFlow's index and SentencePiece's model."""
+"""The protobuf wire format, enough to read TensorFlow's index without TensorFlow."""
 
 from collections import defaultdict
 from io import BytesIO
@@ -24,25 +24,30 @@ class Message:
                 raise ValueError(f"protobuf wire type {wire_type}")
 
     def integer(self, number: int, default: int = 0) -> int:
+        """Return a field that is a number."""
         value = (self._fields[number] or [default])[-1]
         if not isinstance(value, int):
             raise ValueError(f"field {number} is not a number")
         return value
 
     def raw(self, number: int, default: bytes = b"") -> bytes:
+        """Return a field's bytes."""
         value = (self._fields[number] or [default])[-1]
         if not isinstance(value, bytes):
             raise ValueError(f"field {number} is not a string")
         return value
 
     def message(self, number: int) -> "Message":
+        """Return a field that is a message."""
         return Message(self.raw(number))
 
     def messages(self, number: int) -> list["Message"]:
+        """Return all the messages of a repeated field."""
         return [Message(value) for value in self._fields[number]]
 
 
 def read_varint(stream: BytesIO) -> int:
+    """Read a number that has seven bits in each byte."""
     value = 0
     for shift in range(0, 70, 7):
         (byte,) = read_exactly(stream, 1)
@@ -53,6 +58,7 @@ def read_varint(stream: BytesIO) -> int:
 
 
 def read_exactly(stream: BytesIO, size: int) -> bytes:
+    """Read `size` bytes, or raise ValueError."""
     data = stream.read(size)
     if len(data) != size:
         raise ValueError("a field is cut short")

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from hf_gpt2_port import limits
 from hf_gpt2_port.containers.contents import Opaque
 from hf_gpt2_port.containers.pickles import fields
+from hf_gpt2_port.containers.sniffing import Kind
 from hf_gpt2_port.errors import RUN_IT, CheckpointError
-from hf_gpt2_port.sniffing import Kind
-from hf_gpt2_port.tensors import LazyTensor
+from hf_gpt2_port.model.tensors import LazyTensor
+from hf_gpt2_port.plumbing import limits
 
 MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")
 TRAINING_STATE = re.compile(r"optim|sched|scaler|rng|loops|^opt$", re.IGNORECASE)
@@ -24,6 +24,8 @@ MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 @dataclass
 class StateDict:
+    """A model's tensors by name, and all that came with them."""
+
     tensors: dict[str, LazyTensor] = field(default_factory=dict)
     # Entries of the file that are no part of the model, such as "optimizer" and "iter_num".
     beside: dict[str, Any] = field(default_factory=dict)
@@ -63,6 +65,7 @@ def find_state_dict(file: object, tree: Any, choice: str | None = None) -> State
 
 
 def flatten(file: object, tree: Any) -> StateDict:
+    """Name every tensor, module and other value in a tree by its dotted path."""
     found = StateDict()
     for name, value in _walk(file, tree):
         if isinstance(value, LazyTensor):
@@ -84,7 +87,7 @@ def unsaved_tensors(module: Opaque) -> dict[str, LazyTensor]:
 
 
 def name_of(tensors: Sequence[LazyTensor], tree: Any) -> str | None:
-    """The dotted name of any of these tensors, for a message."""
+    """Return the dotted name of any of these tensors, for a message."""
     named = _walk("the checkpoint", tree)
     return next((name for name, value in named if any(value is t for t in tensors)), None)
 
@@ -126,7 +129,7 @@ def _is_matrix(name: object, value: Any) -> bool:
 
 
 def _model_key(file: object, entries: dict[str, Any]) -> str | None:
-    """The entry to look into, or None if `entries` is the state dict itself."""
+    """Return the entry to look into, or None if `entries` is the state dict itself."""
     for key in MODEL_KEYS:
         value = entries.get(key)
         if _children(value):
@@ -174,7 +177,7 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
 
 
 def _walk(file: object, tree: Any) -> Iterator[tuple[str, Any]]:
-    """Every node with its dotted name. A pickle can hold cycles, so the walk is bounded."""
+    """Yield every node with its dotted name, within limits, since a pickle can hold cycles."""
     pending, visited = [("", tree, 0)], 0
     while pending:
         name, value, depth = pending.pop()

@@ -8,19 +8,20 @@ from pathlib import Path
 
 from torch import Tensor
 
-from hf_gpt2_port import limits, progress
 from hf_gpt2_port.containers.contents import Contents, torch_dtype, view
+from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.containers.tf_index import WHOLE_AXIS, Entry, read_index, slice_key
 from hf_gpt2_port.errors import damaged, parsing
-from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.memory import allocate
-from hf_gpt2_port.paths import beside
-from hf_gpt2_port.tensors import LazyTensor
+from hf_gpt2_port.model.tensors import LazyTensor
+from hf_gpt2_port.plumbing import limits, progress
+from hf_gpt2_port.plumbing.memory import allocate
+from hf_gpt2_port.plumbing.paths import beside
 
 Box = tuple[slice, ...]
 
 
 def read_bundle(path: Path, files: SourceFiles) -> Contents:
+    """Read the variables that an index lists, and assemble those that are sliced."""
     index = read_index(files.use(path))
 
     @cache

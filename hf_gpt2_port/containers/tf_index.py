@@ -11,10 +11,10 @@ from pathlib import Path, PureWindowsPath
 import google_crc32c
 import numpy as np
 
-from hf_gpt2_port import limits
 from hf_gpt2_port.containers.protobuf import Message, read_exactly, read_varint
+from hf_gpt2_port.containers.sniffing import TABLE_MAGIC
 from hf_gpt2_port.errors import damaged, parsing, unsupported
-from hf_gpt2_port.sniffing import TABLE_MAGIC
+from hf_gpt2_port.plumbing import limits
 
 FOOTER_SIZE = 48
 WHOLE_AXIS = -1
@@ -37,6 +37,8 @@ Extents = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True)
 class Entry:
+    """One variable, or one slice of one."""
+
     dtype: str | None
     shape: tuple[int, ...]
     shard: int
@@ -47,20 +49,25 @@ class Entry:
     slices: tuple[Extents, ...]
 
     def is_intact(self, shard: mmap.mmap) -> bool:
+        """Tell whether the entry's bytes in this data file pass their checksum."""
         stored = np.frombuffer(shard, np.uint8)[self.offset : self.offset + self.size]
         return len(stored) == self.size and masked_crc(stored) == self.checksum
 
 
 @dataclass(frozen=True)
 class Index:
+    """A checkpoint's entries, and the number of its data files."""
+
     shard_count: int
     entries: dict[bytes, Entry]
 
     def shard_name(self, index_name: str, shard: int) -> str:
+        """Return the name of one of the data files."""
         return f"{index_name.removesuffix('.index')}.data-{shard:05d}-of-{self.shard_count:05d}"
 
 
 def read_index(path: Path) -> Index:
+    """Read an .index file, and check its own checksums."""
     limits.enforce(path, "bytes", path.stat().st_size, limits.INDEX_BYTES)
     table = path.read_bytes()
     with parsing(path, "a TensorFlow index"):
@@ -82,7 +89,7 @@ def read_index(path: Path) -> Index:
 
 
 def current_prefix(state_file: Path) -> str | None:
-    """The checkpoint that the `checkpoint` file names. Its folder may be another machine's."""
+    """Return the name that a `checkpoint` file gives, less a folder that may be elsewhere."""
     if not state_file.is_file():
         return None
     with state_file.open(encoding="utf-8-sig", errors="replace") as file:
@@ -91,12 +98,13 @@ def current_prefix(state_file: Path) -> str | None:
 
 
 def slice_key(name: bytes, extents: Extents) -> bytes:
-    """The binary key under which one slice of a partitioned variable is stored."""
+    """Return the binary key under which one slice of a partitioned variable is stored."""
     numbers = b"".join(_ordered(number) for extent in extents for number in extent)
     return b"\x00" + name + b"\x00\x01\x01" + bytes([len(extents)]) + numbers
 
 
 def masked_crc(data: object) -> int:
+    """Return the CRC-32C of some bytes, in the rotated form that TensorFlow stores."""
     crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
@@ -112,7 +120,7 @@ def _block(path: Path, table: bytes, handle: BytesIO) -> bytes:
 
 
 def _rows(path: Path, block: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each key is stored as the length that it shares with the one before, and the rest."""
+    """Yield a block's keys and values. A key leaves out what it shares with the one before."""
     (restarts,) = struct.unpack("<I", block[-4:])
     end, stream, key = len(block) - 4 * (restarts + 1), BytesIO(block), b""
     if end < 0:
@@ -140,7 +148,7 @@ def _entry(message: Message) -> Entry:
 
 
 def _ordered(number: int) -> bytes:
-    """TensorFlow's order-preserving code: a one bit for each byte, then seven bits a byte."""
+    """Encode a number so that bytes sort like it: a one bit for each byte, then seven a byte."""
     if number == WHOLE_AXIS:
         return b"\x7f"
     size = number.bit_length() // 7 + 1

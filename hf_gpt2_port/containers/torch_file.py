@@ -19,14 +19,14 @@ import torch
 from torch import Tensor
 from zlib_ng.zlib_ng import crc32  # three times as fast as zlib's, and writing waits for it
 
-from hf_gpt2_port import limits, progress
 from hf_gpt2_port.containers import archives
 from hf_gpt2_port.containers.contents import Buffer, Contents, Opaque, view
 from hf_gpt2_port.containers.pickles import read_pickle
+from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.containers.state_dicts import name_of
 from hf_gpt2_port.errors import damaged, parsing, unsupported
-from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.tensors import LazyTensor
+from hf_gpt2_port.model.tensors import LazyTensor
+from hf_gpt2_port.plumbing import limits, progress
 
 STORAGE_DTYPES = {
     "FloatStorage": torch.float32,
@@ -123,7 +123,7 @@ class _Tensors:
 
 
 def read_legacy(path: Path, files: SourceFiles) -> Contents:
-    """Five pickles, then each storage as a count and its raw values."""
+    """Read the old container: five pickles, then each storage as a count and its raw values."""
     buffer, tensors = files.map(path), _Tensors(path)
     with parsing(path, "a torch file"):
         _magic, _protocol, system = (read_pickle(path, buffer) for _ in range(3))
@@ -141,13 +141,14 @@ def read_legacy(path: Path, files: SourceFiles) -> Contents:
 
 
 def pickle_member(archive: ZipFile) -> PurePosixPath | None:
-    """Where a torch zip keeps its pickle. None for a zip of anything else."""
+    """Return where a torch zip keeps its pickle, or None for a zip of anything else."""
     members = [PurePosixPath(name) for name in archive.namelist()]
     roots = {member.parent for member in members if member.name == "version"}
     return next((m for m in members if m.name == "data.pkl" and m.parent in roots), None)
 
 
 def read_zip(path: Path, files: SourceFiles) -> Contents:
+    """Read the zip container: a pickle, and one member for each storage."""
     buffer, tensors = memoryview(files.map(path)), _Tensors(path)
     with parsing(path, "a torch file"), archives.open_zip(path) as archive:
         pickled = pickle_member(archive) or PurePosixPath("data.pkl")

@@ -1,18 +1,14 @@
 """keras-hub presets. Their config.json and tokenizer.json are Keras configs, despite the names."""
 
-from dataclasses import replace
-
-from hf_gpt2_port.checkpoint import DROPOUTS, Checkpoint
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.errors import not_gpt2, unsupported
-from hf_gpt2_port.formats.base import Format, RunFiles, Source
-from hf_gpt2_port.formats.recorded import with_head_count
-from hf_gpt2_port.formats.settings import Record, Schema
-from hf_gpt2_port.layouts.importing import import_tensors
-from hf_gpt2_port.layouts.layout import Layout, Step
-from hf_gpt2_port.tensors import LazyTensor
+from hf_gpt2_port.formats.toolkit import Format, Layout, Record, RunFiles, Schema, Source, Step
+from hf_gpt2_port.formats.toolkit.accounting import import_tensors
+from hf_gpt2_port.formats.toolkit.settings import with_head_count
+from hf_gpt2_port.model.checkpoint import DROPOUTS, Draft
+from hf_gpt2_port.model.tensors import LazyTensor
+from hf_gpt2_port.model.vocabulary import Vocabulary
 from hf_gpt2_port.tokenization.byte_level import KERAS_NAMES, find_byte_level, with_prefix_space
-from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
 
 
 def _merge_heads(tensor: LazyTensor) -> LazyTensor:
@@ -59,7 +55,7 @@ KEYS = {
 SCHEMA = Schema(KEYS, harmless="name|trainable|dtype")
 
 
-def read(source: Source) -> Checkpoint:
+def _read(source: Source) -> Draft:
     where, config = source.beside("config.json"), source.json("config.json")
     if config.get("class_name", "GPT2Backbone") != "GPT2Backbone":
         raise not_gpt2(where, f"the class {config['class_name']!r}")
@@ -67,20 +63,17 @@ def read(source: Source) -> Checkpoint:
         raise unsupported(
             source.origin, "a sharded keras-hub preset", "Save it with max_shard_size=None."
         )
-    checkpoint = import_tensors(source.origin, source.tensors, [LAYOUT])
+    draft = import_tensors(source.origin, source.tensors, [LAYOUT])
     heads = next(t.shape[1] for k, t in source.tensors.items() if k.endswith("query_dense/vars/0"))
-    checkpoint = with_head_count(checkpoint, heads, f"The kernels have {heads} heads")
-    return replace(
-        checkpoint, implies_gpt2_tokenizer=checkpoint.sizes.vocab_size == GPT2_VOCAB_SIZE
-    )
+    return with_head_count(draft, heads, f"The kernels have {heads} heads")
 
 
-def records(source: Source) -> list[Record]:
+def _records(source: Source) -> list[Record]:
     config = fields(source.json("config.json").get("config"))
     return [Record(source.beside("config.json"), config, SCHEMA)]
 
 
-def tokenizer(source: Source, checkpoint: Checkpoint) -> Vocabulary | None:
+def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
     found = find_byte_level(source.path, KERAS_NAMES, source.files) if source.path else None
     config = fields(source.json("tokenizer.json").get("config"))
     return with_prefix_space(found, config.get("add_prefix_space") is True) if found else None
@@ -89,9 +82,8 @@ def tokenizer(source: Source, checkpoint: Checkpoint) -> Vocabulary | None:
 FORMAT = Format(
     "keras-hub",
     [LAYOUT],
-    claims=lambda source: source.fits([LAYOUT]),
-    read=read,
-    tokenizer=tokenizer,
+    read=_read,
+    tokenizer=_tokenizer,
     run_files=RunFiles("keras-hub", [r"model(_\d+)?\.weights\.h5", r"task\.weights\.h5"]),
-    records=records,
+    records=_records,
 )

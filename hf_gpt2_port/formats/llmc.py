@@ -1,28 +1,31 @@
 """karpathy/llm.c: a header of 256 integers, then raw values with no names."""
 
+import shlex
 import struct
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
-from hf_gpt2_port import limits
-from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint, Sizes
 from hf_gpt2_port.containers.contents import view
+from hf_gpt2_port.containers.sniffing import LLMC_MAGIC, Kind
 from hf_gpt2_port.errors import UsageError, damaged, parsing, unsupported
-from hf_gpt2_port.formats.base import Format, RunFiles, Source
-from hf_gpt2_port.formats.recorded import with_head_count
-from hf_gpt2_port.layouts.importing import import_tensors
-from hf_gpt2_port.layouts.layout import TRANSPOSE, Layout
-from hf_gpt2_port.sniffing import Kind
-from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE
+from hf_gpt2_port.formats.toolkit import TRANSPOSE, Export, Format, Layout, RunFiles, Source
+from hf_gpt2_port.formats.toolkit.accounting import import_tensors
+from hf_gpt2_port.formats.toolkit.settings import with_head_count
+from hf_gpt2_port.model.checkpoint import EMBEDDING, Checkpoint, Draft, Sizes
+from hf_gpt2_port.model.tensors import LazyTensor, join, raw_bytes
+from hf_gpt2_port.plumbing import limits, progress
 
 HEADER = struct.Struct("<8i992x")
 VERSIONS = {1: torch.float32, 3: torch.float32, 5: torch.bfloat16}
+WRITTEN_VERSIONS = {torch.float32: 3, torch.bfloat16: 5}
+ROW_MULTIPLE = 128
 LAYOUT = Layout([], [TRANSPOSE])
 
 
-def file_order(sizes: Sizes) -> list[str]:
-    """Each kind of tensor for all the blocks, before the next kind."""
+def _file_order(sizes: Sizes) -> list[str]:
+    """List the tensors as the file has them: each kind for all blocks, then the next kind."""
     kinds = list(replace(sizes, n_layer=1).shapes())
     return [
         kind.replace("h.0.", f"h.{block}.")
@@ -31,7 +34,7 @@ def file_order(sizes: Sizes) -> list[str]:
     ]
 
 
-def read(source: Source) -> Checkpoint:
+def _read(source: Source) -> Draft:
     if source.path is None or source.state.kind is not Kind.RAW:
         raise UsageError(f"{source.origin} does not start with llm.c's header. Leave out --format.")
     path, data = source.path, source.files.map(source.path)
@@ -49,7 +52,7 @@ def read(source: Source) -> Checkpoint:
 
     sizes, offset, native = Sizes(rows, context, width, layers, 4 * width), HEADER.size, {}
     shapes = sizes.shapes()
-    for name in file_order(sizes):
+    for name in _file_order(sizes):
         shape = shapes[name][::-1] if LAYOUT.steps_for(name) else shapes[name]
         native[name] = view(path, data, offset, shape, VERSIONS[version])
         offset += native[name].nbytes
@@ -57,17 +60,40 @@ def read(source: Source) -> Checkpoint:
         raise damaged(path, f"it has {len(data):,} bytes, where its header calls for {offset:,}")
     native[EMBEDDING] = native[EMBEDDING].narrowed(0, 0, tokens)
 
-    checkpoint = import_tensors(source.origin, native, [LAYOUT])
-    checkpoint = with_head_count(checkpoint, heads, f"The header gives {heads} heads")
+    draft = import_tensors(source.origin, native, [LAYOUT])
+    draft = with_head_count(draft, heads, f"The header gives {heads} heads")
     if rows > tokens:
-        checkpoint = checkpoint.noting("dropped", f"{rows - tokens} rows that llm.c never scores")
-    return replace(checkpoint, implies_gpt2_tokenizer=tokens == GPT2_VOCAB_SIZE)
+        draft = draft.noting("dropped", f"{rows - tokens} rows that llm.c never scores")
+    return draft
+
+
+def _write(checkpoint: Checkpoint, path: Path) -> None:
+    sizes, dtype = checkpoint.sizes, checkpoint.dtype
+    native = LAYOUT.to_native(checkpoint.tensors)
+    padding = LazyTensor.zeros((-sizes.vocab_size % ROW_MULTIPLE, sizes.n_embd), dtype)
+    native[EMBEDDING] = join([native[EMBEDDING], padding], 0)
+    header = (sizes.n_positions, sizes.vocab_size, sizes.n_layer, checkpoint.n_head, sizes.n_embd)
+    with path.open("wb") as file:
+        file.write(
+            HEADER.pack(LLMC_MAGIC, WRITTEN_VERSIONS[dtype], *header, native[EMBEDDING].shape[0])
+        )
+        for name in progress.track(_file_order(sizes), "Writing"):
+            file.write(raw_bytes(native[name].load()).numpy().data)
+
+
+def _instructions(checkpoint: Checkpoint, path: Path) -> str:
+    precision = "FP32" if checkpoint.dtype == torch.float32 else "BF16"
+    return (
+        f"# in a checkout of llm.c\nmake train_gpt2cu PRECISION={precision}\n"
+        f"./train_gpt2cu -e {shlex.quote(str(path.absolute()))} -t {checkpoint.sizes.n_positions}"
+    )
 
 
 FORMAT = Format(
     "llmc",
     [],
     claims=lambda source: source.state.kind is Kind.RAW,
-    read=read,
+    read=_read,
     run_files=RunFiles("llmc", [r"model_(?P<step>\d{8})\.bin"]),
+    export=Export("model.bin", _write, _instructions, tuple(WRITTEN_VERSIONS)),
 )

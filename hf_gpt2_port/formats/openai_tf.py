@@ -1,18 +1,27 @@
 """OpenAI's TensorFlow model, as released or saved by gpt-2-simple, nshepperd or transformer-lm."""
 
-from dataclasses import replace
+import errno
+import os
+from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
-from hf_gpt2_port.checkpoint import Checkpoint
-from hf_gpt2_port.containers.pickles import fields
+import torch
+
 from hf_gpt2_port.containers.tf_index import current_prefix
-from hf_gpt2_port.formats.base import Format, RunFiles, Source
-from hf_gpt2_port.formats.settings import TRAINING, Record, Schema
-from hf_gpt2_port.formats.sp_model import find_sp_model
-from hf_gpt2_port.layouts.importing import import_tensors
-from hf_gpt2_port.layouts.layout import BLOCK_MATRICES, Layout, leading_axis
+from hf_gpt2_port.errors import UsageError
+from hf_gpt2_port.formats.toolkit.export import Export
+from hf_gpt2_port.formats.toolkit.format import Format, RunFiles, if_gpt2_rows
+from hf_gpt2_port.formats.toolkit.layout import BLOCK_MATRICES, Layout, leading_axis
+from hf_gpt2_port.formats.toolkit.records import Record, Schema
+from hf_gpt2_port.formats.toolkit.source import Source
+from hf_gpt2_port.formats.toolkit.sp_model import find_sp_model, params_records
+from hf_gpt2_port.model.checkpoint import Checkpoint, Draft
+from hf_gpt2_port.model.vocabulary import BYTE_LEVEL, Vocabulary
+from hf_gpt2_port.plumbing import host
+from hf_gpt2_port.plumbing.paths import write_json
 from hf_gpt2_port.tokenization.byte_level import OPENAI_NAMES, find_byte_level
-from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
+from hf_gpt2_port.tokenization.writing import as_long_as, write_byte_level
 
 LAYOUT = Layout(
     [
@@ -40,44 +49,98 @@ KEYS = {
     "n_head": "n_head",
 }
 SCHEMA = Schema(KEYS)
+LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 
 
-def read(source: Source) -> Checkpoint:
-    checkpoint = import_tensors(source.origin, source.tensors, [LAYOUT])
-    is_gpt2 = checkpoint.sizes.vocab_size == GPT2_VOCAB_SIZE and not _transformer_lm_params(source)
-    return replace(checkpoint, implies_gpt2_tokenizer=is_gpt2)
+def _records(source: Source) -> list[Record]:
+    path = _transformer_lm_params(source)
+    own = source.file_record("hparams.json", SCHEMA)
+    return params_records(source, path, SCHEMA) if path else [own]
 
 
-def records(source: Source) -> list[Record]:
-    if path := _transformer_lm_params(source):
-        params = source.files.json(path)
-        return [Record(path, fields(params.get("hparams")), SCHEMA), Record(path, params, TRAINING)]
-    return [Record(source.beside("hparams.json"), source.json("hparams.json"), SCHEMA)]
-
-
-def tokenizer(source: Source, checkpoint: Checkpoint) -> Vocabulary | None:
+def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
     own = find_byte_level(source.path, OPENAI_NAMES, source.files) if source.path else None
-    return own or find_sp_model(source, _transformer_lm_params(source), checkpoint)
+    return own or find_sp_model(source, _transformer_lm_params(source), draft)
 
 
 def _transformer_lm_params(source: Source) -> Path | None:
-    """That trainer keeps params.json in the run's folder, and the bundles in checkpoints/."""
+    """Find transformer-lm's params.json, which is above its checkpoints/ folder."""
     if source.path is None or source.beside("hparams.json"):
         return None
     in_run = any(folder.name == "checkpoints" for folder in source.folders)
     return source.beside("params.json") or (source.beside("../params.json") if in_run else None)
 
 
+def _require_tensorflow() -> None:
+    if find_spec("tensorflow") is None:
+        raise UsageError(
+            "Writing openai-tf needs TensorFlow, which is not installed. In a checkout of "
+            "hf-gpt2-port, run: pip install '.[tensorflow]'"
+        )
+
+
+@host.shared
+def _quiet_import() -> Iterator[None]:
+    was_set = LOG_LEVEL in os.environ
+    os.environ.setdefault(LOG_LEVEL, "3")
+    yield
+    if not was_set:
+        del os.environ[LOG_LEVEL]
+
+
+def _write(checkpoint: Checkpoint, path: Path) -> None:
+    with _quiet_import():
+        import tensorflow as tf
+
+    native = dict(sorted(LAYOUT.to_native(checkpoint.tensors).items()))  # as a Saver does
+    try:
+        with tf.device("CPU"):
+            tf.raw_ops.SaveV2(
+                prefix=str(path.with_suffix("")),
+                tensor_names=list(native),
+                shape_and_slices=[""] * len(native),
+                tensors=[tf.constant(tensor.owned().numpy()) for tensor in native.values()],
+            )
+    except tf.errors.OpError as error:
+        code = errno.ENOSPC if isinstance(error, tf.errors.ResourceExhaustedError) else errno.EIO
+        raise OSError(code, os.strerror(code)) from error
+    keys = ("model_checkpoint_path", "all_model_checkpoint_paths")
+    path.with_name("checkpoint").write_text("".join(f'{key}: "{path.stem}"\n' for key in keys))
+    write_json(path.with_name("hparams.json"), SCHEMA.values_of(checkpoint), indent=2)
+    vocabulary = checkpoint.vocabulary
+    if vocabulary and vocabulary.kind == BYTE_LEVEL:
+        ids = as_long_as(vocabulary, checkpoint.sizes.vocab_size)["model"]["vocab"]
+        write_byte_level(vocabulary, path.parent, OPENAI_NAMES, ids)
+
+
+def _instructions(checkpoint: Checkpoint, path: Path) -> str:
+    folder = path.parent.resolve()
+    return (
+        "# for OpenAI's scripts, and gpt-2-simple's model_dir; hparams.json has the rest\n"
+        f"models_dir={str(folder.parent)!r}, model_name={folder.name!r}"
+    )
+
+
 FORMAT = Format(
     "openai-tf",
     [LAYOUT],
-    claims=lambda source: source.fits([LAYOUT]),
-    read=read,
-    tokenizer=tokenizer,
+    records=_records,
+    tokenizer=_tokenizer,
+    assumes_gpt2_tokenizer=lambda source, rows: (
+        if_gpt2_rows(source, rows) and not _transformer_lm_params(source)
+    ),
     run_files=RunFiles(
         "TensorFlow",
         [r"(?P<run>[^/]+?)(-(?P<step>\d+))?\.index"],
         is_current=lambda path: current_prefix(path.with_name("checkpoint")) == path.stem,
     ),
-    records=records,
+    export=Export(
+        "model.ckpt.index",
+        _write,
+        _instructions,
+        (torch.float32,),
+        tokenizer_kind=BYTE_LEVEL,
+        is_one_file=False,
+        require_installed=_require_tensorflow,
+    ),
 )

@@ -3,17 +3,26 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from hf_gpt2_port.checkpoint import DROPOUTS, GPT2_ROWS, Checkpoint
 from hf_gpt2_port.errors import CheckpointError
-from hf_gpt2_port.formats.base import Format, Source
-from hf_gpt2_port.formats.settings import Record, Schema
-from hf_gpt2_port.layouts.importing import import_tensors
-from hf_gpt2_port.layouts.layout import TRANSPOSE, Layout, Tensors, best_fit
-from hf_gpt2_port.layouts.masks import CAUSAL_MASKS
-from hf_gpt2_port.tensors import LazyTensor
+from hf_gpt2_port.formats.toolkit.accounting import import_tensors
+from hf_gpt2_port.formats.toolkit.export import (
+    Export,
+    save_torch,
+    state_dict,
+    without_unused_biases,
+)
+from hf_gpt2_port.formats.toolkit.format import Format, if_rounded_rows
+from hf_gpt2_port.formats.toolkit.layout import TRANSPOSE, Layout, best_fit
+from hf_gpt2_port.formats.toolkit.masks import CAUSAL_MASKS
+from hf_gpt2_port.formats.toolkit.records import Record, Schema
+from hf_gpt2_port.formats.toolkit.source import Source
+from hf_gpt2_port.model.checkpoint import DROPOUTS, LORA, SCORE, Checkpoint, Draft
+from hf_gpt2_port.model.tensors import LazyTensor, Tensors
+from hf_gpt2_port.plumbing.paths import write_json
 
 NAMES = [
     (r"^wte", "tok_emb"),
@@ -31,8 +40,8 @@ KEYS = {
     "vocab_size": "vocab_size",
     "n_positions": "context_length",
     "n_embd": "emb_dim",
-    "n_layer": "n_layers",
     "n_head": "n_heads",
+    "n_layer": "n_layers",
     **dict.fromkeys(DROPOUTS, "drop_rate"),
 }
 # ctx_len is context_length in the book's early drafts, and the tensors show both of these.
@@ -55,42 +64,39 @@ def _layouts(head: str) -> list[Layout]:
 LAYOUTS, CLASSIFIER_LAYOUTS = _layouts("lm_head"), _layouts("score")
 
 
-def read(source: Source) -> Checkpoint:
+def _read(source: Source) -> Draft:
     base, updates = _split_lora(source)
     layouts = CLASSIFIER_LAYOUTS if _is_classifier(base) else LAYOUTS
-    checkpoint = import_tensors(source.origin, base, layouts, needs_head=True)
-    if updates:
-        zeros = {key: LazyTensor.zeros(t.shape, t.dtype) for key, t in base.items()}
-        fit = best_fit(layouts, base)
-        adapted = {
-            name: fit.layout.to_hf(name, [updates.get(key, zeros[key]) for key in keys])
-            for name in checkpoint.tensors
-            if updates.keys() & (keys := [fit.prefix + k for k in fit.layout.native_names(name)])
-        }
-        checkpoint = replace(checkpoint, lora=adapted)
-    return replace(
-        checkpoint,
-        implies_gpt2_tokenizer=checkpoint.sizes.vocab_size in GPT2_ROWS,
-        reads_padding=checkpoint.is_classifier,
-    )
+    draft = import_tensors(source.origin, base, layouts, needs_head=True)
+    zeros = {key: LazyTensor.zeros(t.shape, t.dtype) for key, t in base.items()}
+    fit = best_fit(layouts, base)
+    adapted = {
+        name + LORA: fit.layout.to_hf(name, [updates.get(key, zeros[key]) for key in keys])
+        for name in draft.tensors
+        if updates.keys() & (keys := [fit.prefix + k for k in fit.layout.native_names(name)])
+    }
+    return replace(draft, unfolded={**draft.unfolded, **adapted}, reads_padding=draft.is_classifier)
 
 
-def records(source: Source) -> list[Record]:
-    """The book saves no settings, but its readers do, and our export names them as the weights."""
-    file = config_name(source.path) if source.path else ""
-    entries = {f"{key} of {source.origin}": source.entry(key) for key in ("config", "cfg")}
+def _records(source: Source) -> list[Record]:
+    """Return the settings that a reader or our export saved. The book itself saves none."""
+    file = _config_name(source.path) if source.path else ""
+    entries = (source.entry_record(key, SCHEMA) for key in ("config", "cfg"))
     return [
-        *(Record(where, v, SCHEMA) for where, v in entries.items() if SCHEMA.sizes_in(v) > 1),
-        Record(source.beside(file), source.json(file), SCHEMA),
+        *(e for e in entries if SCHEMA.sizes_in(e.values) > 1),
+        source.file_record(file, SCHEMA),
     ]
 
 
-def config_name(weights: Path) -> str:
+def _config_name(weights: Path) -> str:
     return f"{weights.stem}.config.json"
 
 
 def _without_lora(tensors: Tensors) -> dict[str, LazyTensor]:
-    """With LoRA, each Linear X becomes X.linear, X.lora.A [in, rank] and X.lora.B [rank, out]."""
+    """Return the base model's tensors under their usual names.
+
+    With LoRA, each Linear X becomes X.linear, X.lora.A [in, rank] and X.lora.B [rank, out].
+    """
     return {
         re.sub(r"\.linear\.(?=weight$|bias$)", ".", key): tensor
         for key, tensor in tensors.items()
@@ -134,12 +140,46 @@ def _is_classifier(tensors: Tensors) -> bool:
     return f"{prefix}out_head.bias" in tensors or 2 * sum(head.shape[:1]) < embedding.shape[0]
 
 
+def book_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the dict from which the book's GPTModel builds this model."""
+    has_bias = without_unused_biases(checkpoint.tensors, "c_attn.bias") is checkpoint.tensors
+    return SCHEMA.values_of(checkpoint) | {"qkv_bias": has_bias}
+
+
+def book_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    """Return the state dict that the book's GPTModel loads strictly."""
+    layouts = CLASSIFIER_LAYOUTS if checkpoint.is_classifier else LAYOUTS
+    state = state_dict(layouts[0], without_unused_biases(checkpoint.tensors, "c_attn.bias"))
+    state.setdefault("out_head.weight", state["tok_emb.weight"])
+    if checkpoint.is_classifier:
+        head = checkpoint.tensors[SCORE]
+        state["out_head.bias"] = torch.zeros(head.shape[0], dtype=head.dtype)
+    context = checkpoint.sizes.n_positions
+    mask = torch.ones(context, context).triu(1)
+    return state | {f"trf_blocks.{n}.att.mask": mask for n in range(checkpoint.sizes.n_layer)}
+
+
+def _write(checkpoint: Checkpoint, path: Path) -> None:
+    save_torch(book_weights(checkpoint), path)
+    write_json(path.with_name(_config_name(path)), book_config(checkpoint), indent=2)
+
+
+def _instructions(checkpoint: Checkpoint, path: Path) -> str:
+    lines = [f"model = GPTModel({book_config(checkpoint)})"]
+    if checkpoint.is_classifier:
+        classes, width = checkpoint.tensors[SCORE].shape
+        lines.append(f"model.out_head = torch.nn.Linear({width}, {classes})")
+    return "\n".join([*lines, f"model.load_state_dict(torch.load({str(path)!r}))"])
+
+
 FORMAT = Format(
     "scratch",
     LAYOUTS,
     claims=lambda source: best_fit(LAYOUTS, _without_lora(source.tensors)).is_good,
-    read=read,
-    records=records,
+    read=_read,
+    records=_records,
     schema=SCHEMA,
+    assumes_gpt2_tokenizer=if_rounded_rows,
     activation_classes=("GELU",),
+    export=Export("model.pth", _write, _instructions, holds_own_head=True),
 )

@@ -2,20 +2,18 @@
 
 from dataclasses import replace
 
-from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint
 from hf_gpt2_port.containers.pickles import fields
-from hf_gpt2_port.formats.base import Format, RunFiles, Source
-from hf_gpt2_port.formats.recorded import require_size
-from hf_gpt2_port.formats.settings import TRAINING, Record, Schema
-from hf_gpt2_port.formats.sp_model import find_sp_model
-from hf_gpt2_port.layouts.importing import PROJECTIONS, import_tensors
-from hf_gpt2_port.layouts.layout import TRANSPOSE, Layout
-from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
+from hf_gpt2_port.formats.toolkit import TRANSPOSE, Format, Layout, RunFiles, Schema, Source, never
+from hf_gpt2_port.formats.toolkit.settings import require_size
+from hf_gpt2_port.formats.toolkit.sp_model import find_sp_model, params_records
+from hf_gpt2_port.model.checkpoint import EMBEDDING, PROJECTIONS, Draft
+from hf_gpt2_port.model.vocabulary import GPT2_VOCAB_SIZE
 
 # Its layer class is called Conv1D, but is an nn.Linear.
 LAYOUT = Layout(
     [(r"^h\.", "blocks."), (r"(ln_[12f])\.weight$", r"\1.g"), (r"(ln_[12f])\.bias$", r"\1.b")],
     [TRANSPOSE],
+    extras=PROJECTIONS,
 )
 KEYS = {
     "vocab_size": "n_vocab",
@@ -27,30 +25,21 @@ KEYS = {
 SCHEMA = Schema(KEYS, harmless="n_embed|gradient_checkpointing")
 
 
-def read(source: Source) -> Checkpoint:
-    checkpoint = import_tensors(source.origin, source.tensors, [LAYOUT], extras=PROJECTIONS)
+def _read(source: Source) -> Draft:
+    draft = FORMAT.read_tables(source)
     where, hparams = source.beside("params.json"), fields(source.json("params.json").get("hparams"))
-    embedding_width = checkpoint.tensors[EMBEDDING].shape[1]
-    require_size(checkpoint, where, "n_embed", hparams.get("n_embed"), embedding_width)
-    return replace(checkpoint, default_padding=GPT2_VOCAB_SIZE)
+    embedding_width = draft.tensors[EMBEDDING].shape[1]
+    require_size(draft, where, "n_embed", hparams.get("n_embed"), embedding_width)
+    return replace(draft, default_padding=GPT2_VOCAB_SIZE)
 
 
-def records(source: Source) -> list[Record]:
-    where, params = source.beside("params.json"), source.json("params.json")
-    return [Record(where, fields(params.get("hparams")), SCHEMA), Record(where, params, TRAINING)]
-
-
-def tokenizer(source: Source, checkpoint: Checkpoint) -> Vocabulary | None:
-    return find_sp_model(source, source.beside("params.json"), checkpoint)
-
-
-FORMAT = Format(
+FORMAT: Format = Format(
     "transformer-lm",
     [LAYOUT],
-    claims=lambda source: source.fits([LAYOUT]),
-    read=read,
-    tokenizer=tokenizer,
-    run_files=RunFiles("transformer-lm", [r"model\.pkl", r"model\.pt", r"model-prev\.pt"]),
-    records=records,
+    read=_read,
+    records=lambda source: params_records(source, source.beside("params.json"), SCHEMA),
     schema=SCHEMA,
+    tokenizer=lambda source, draft: find_sp_model(source, source.beside("params.json"), draft),
+    assumes_gpt2_tokenizer=never,
+    run_files=RunFiles("transformer-lm", [r"model\.pkl", r"model\.pt", r"model-prev\.pt"]),
 )

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from hf_gpt2_port import host
 from hf_gpt2_port.errors import UsageError
+from hf_gpt2_port.plumbing import host
 
 OUTPUT_NAMES = ("logits", "last_hidden_state")
 
@@ -32,7 +32,7 @@ class _InFloat64(TorchFunctionMode):
 
 
 def run_module(module: nn.Module, ids: Tensor) -> tuple[str, Tensor]:
-    """Which of OUTPUT_NAMES it returns, and that output for the last positions that it covers."""
+    """Run a module, and return which of OUTPUT_NAMES it gives, with that output."""
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         module = module.module
     try:
@@ -72,7 +72,7 @@ def _widened(value: Any) -> Any:
 
 @contextmanager
 def _left_as_it_was(module: nn.Module) -> Iterator[None]:
-    """In evaluation mode meanwhile. A forward pass may cache things in attributes or buffers."""
+    """Switch to evaluation mode, then undo that and whatever a forward pass has cached."""
     saved = [(part, dict(vars(part)), dict(part._buffers)) for part in module.modules()]
     try:
         module.eval()

@@ -6,27 +6,27 @@ import re
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
-from hf_gpt2_port import limits
-from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.errors import MERGE_IT
-from hf_gpt2_port.folder_names import ADAPTER_CONFIG
-from hf_gpt2_port.paths import homes
+from hf_gpt2_port.hf_folder.names import ADAPTER_CONFIG
+from hf_gpt2_port.model.checkpoint import Draft
+from hf_gpt2_port.plumbing import limits
+from hf_gpt2_port.plumbing.paths import homes
 from hf_gpt2_port.sources.locating import Located
 
 FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
 PLAIN_NAME = re.compile(r"((lora|peft)[_-]?)?(adapters?|lora|peft)", re.IGNORECASE)
 
 
-def asking_about_adapters(checkpoint: Checkpoint, found: Located, *, leave_out: bool) -> Checkpoint:
+def asking_about_adapters(draft: Draft, found: Located, *, leave_out: bool) -> Draft:
     """Ask what to do about an adapter, since nothing shows whether the weights include it."""
     adapter = _nearby_adapter(found)
     if adapter is None:
-        return checkpoint
+        return draft
     if leave_out:
-        return checkpoint.noting("dropped", "by --no-adapter: a PEFT adapter near the weights")
-    return checkpoint.asking(
+        return draft.noting("dropped", "by --no-adapter: a PEFT adapter near the weights")
+    return draft.asking(
         "--no-adapter",
-        f"{adapter} is a PEFT adapter, and {checkpoint.origin} does not show whether it has been "
+        f"{adapter} is a PEFT adapter, and {draft.origin} does not show whether it has been "
         f"merged in. {MERGE_IT} Pass --no-adapter only if it has been, or if you want the base "
         "model without the fine-tuning.",
     )

@@ -2,25 +2,26 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hf_gpt2_port.errors import CheckpointError, some
-from hf_gpt2_port.formats.base import RunFiles
-from hf_gpt2_port.formats.detection import FORMATS
+from hf_gpt2_port.formats.registry import all_formats
+from hf_gpt2_port.formats.toolkit.format import RunFiles
 
 POINTERS = ("checkpoint", "latest_checkpointed_iteration.txt")
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".h5", ".msgpack", ".index")
 NOT_A_MODEL = re.compile(
     r"(optim|sched|scaler|rng_state|training_args|adapter_model|openvino)[^.]*\..*|(train|val)\.bin"
 )
-IRRELEVANT = re.compile(r"\..*|__MACOSX|__pycache__|node_modules|site-packages|lost\+found")
 BUNDLE_PART = re.compile(r"(.+)\.(meta|data-\d+-of-\d+)")
 SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.(safetensors|bin|h5|msgpack))")
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A file that may be a checkpoint, and what its name says of its place in a run."""
+
     path: Path
     run: tuple[str, ...]  # the same for the checkpoints of one training run
     rank: tuple[int, ...] = ()  # within the run, the highest wins
@@ -33,12 +34,23 @@ class Candidate:
 
     @property
     def looks_like_weights(self) -> bool:
+        """Whether its name is one that a model's weights would have."""
         has_suffix = self.path.suffix.lower() in WEIGHT_SUFFIXES
         return bool(self.convention or (has_suffix and not NOT_A_MODEL.fullmatch(self.path.name)))
 
 
+@dataclass(frozen=True)
+class Obtained:
+    """Where an address's files are on this machine."""
+
+    path: Path
+    # Of a repository: how far up its files are the checkpoint's, and the others that it has.
+    top: Path | None = None
+    others: list[str] = field(default_factory=list)
+
+
 def entry_name(name: str) -> str:
-    """For one of a checkpoint's several files, name the one that lists the others."""
+    """Name the file that lists the others, given any of a checkpoint's files."""
     if part := BUNDLE_PART.fullmatch(name):
         return f"{part[1]}.index"
     if (shard := SHARD.fullmatch(name)) and int(shard[2]) > 1:
@@ -49,7 +61,7 @@ def entry_name(name: str) -> str:
 def candidate(path: Path, folder: Path) -> Candidate:
     """Place a file in its run, by the first trainer's convention that its name follows."""
     name = path.relative_to(folder).as_posix()
-    for convention in (format.run_files for format in FORMATS.values()):
+    for convention in (format.run_files for format in all_formats()):
         for position, pattern in enumerate(convention.patterns if convention else ()):
             if convention and (match := re.search(rf"(?<![^/]){pattern}$", name)):
                 groups = match.groupdict()

@@ -6,18 +6,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hf_gpt2_port import limits, record
 from hf_gpt2_port.containers import archives
 from hf_gpt2_port.containers.opening import is_archive, open_weights
+from hf_gpt2_port.containers.sniffing import Kind, refuse_placeholder, sniff
+from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import CheckpointError
-from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.formats import detection
-from hf_gpt2_port.formats.base import Source
+from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.options import ReadOptions
-from hf_gpt2_port.paths import beside
-from hf_gpt2_port.sniffing import Kind, refuse_placeholder, sniff
+from hf_gpt2_port.plumbing import conversion_json, limits
+from hf_gpt2_port.plumbing.paths import IRRELEVANT, beside
+from hf_gpt2_port.sources import detection
 from hf_gpt2_port.sources.candidates import (
-    IRRELEVANT,
     POINTERS,
     WEIGHT_SUFFIXES,
     Candidate,
@@ -31,6 +30,8 @@ from hf_gpt2_port.sources.candidates import (
 
 @dataclass(frozen=True)
 class Located:
+    """The file that a path means, and what was seen on the way to it."""
+
     path: Path
     # The folder that was passed, or that of the file, with the files that a search of it saw.
     folder: Path
@@ -78,42 +79,45 @@ def _entry_file(path: Path) -> Path:
 
 
 def _search(folder: Path, shown: Path, files: SourceFiles, options: ReadOptions) -> Located:
-    """A checkpoint in the folder itself comes before any further down, and ours come last."""
+    """Find the latest checkpoint in the first tier of a folder that has any."""
     closed: list[Exception] = []
     paths = list(dict.fromkeys(_entry_file(path) for path in _walk(folder, closed.append)))
     if any(path.suffix == ".distcp" or path.name == "common.pt" for path in paths):
         raise detection.distributed(shown)
-    ours = {p for p in {path.parent for path in paths} if p != folder and record.read_record(p)}
-    tiers = [
-        [path for path in paths if path.parent == folder],
-        [path for path in paths if path.parent != folder and path.parent not in ours],
-        [path for path in paths if path.parent in ours],
-    ]
-    others: list[Path] = []
-    candidates = {path: candidate(path, folder) for path in paths}
-    for tier in tiers:
-        if closed and tier is not tiers[0]:  # the latest checkpoint could be in there
+    inside, below, ours = _tiers(paths, folder)
+    suspects: list[Path] = []
+    for tier in (inside, below, ours):
+        if closed and tier is not inside:  # the latest checkpoint could be in there
             raise closed[0]
-        latest = latest_of_each_run([candidates[path] for path in tier])
-        found = _models(latest, files, options)
-        if len(set(map(os.path.realpath, found))) == 1:  # latest.pt may be a link to the other
-            rest = (
-                candidates[p] for p in (*tiers[0], *tiers[1]) if _is_other(candidates[p], found)
-            )
-            return Located(found[0], folder, paths, passed_over(rest, candidates[found[0]], folder))
-        if found:
-            raise several(shown, found, folder)
-        others += [c.path for c in latest if c.path.suffix.lower() in WEIGHT_SUFFIXES]
-    if others:  # reading the likeliest one says what is wrong with it
-        largest = max(others, key=lambda path: path.stat().st_size if path.exists() else 0)
-        return Located(largest, folder, paths)
+        latest = latest_of_each_run(tier)
+        if found := _models(latest, files, options):
+            if len(set(map(os.path.realpath, found))) > 1:  # latest.pt may be a link to the other
+                raise several(shown, found, folder)
+            rest = (each for each in (*inside, *below) if _is_other(each, found))
+            others = passed_over(rest, candidate(found[0], folder), folder)
+            return Located(found[0], folder, paths, others)
+        suspects += [c.path for c in latest if c.path.suffix.lower() in WEIGHT_SUFFIXES]
+    if not suspects:
+        raise _nothing_in(folder, shown, paths)
+    # Reading the likeliest one says what is wrong with it.
+    largest = max(suspects, key=lambda path: path.stat().st_size if path.exists() else 0)
+    return Located(largest, folder, paths)
+
+
+def _tiers(paths: list[Path], folder: Path) -> list[list[Candidate]]:
+    """Sort files into those in the folder itself, those further down, and our own outputs."""
+    parents = {path.parent for path in paths} - {folder}
+    ours = set(filter(conversion_json.read_record, parents))
+    tiers = ({folder}, parents - ours, ours)
+    return [[candidate(path, folder) for path in paths if path.parent in tier] for tier in tiers]
+
+
+def _nothing_in(folder: Path, shown: Path, paths: list[Path]) -> CheckpointError:
     if (folder / "data.pkl").is_file():
-        raise CheckpointError(f"{shown} is an unzipped torch file. Zip the folder and pass that.")
-    packed = [
-        path.name for path in paths if _is_readable(path) and sniff(path) in (Kind.TAR, Kind.ZIP)
-    ]
+        return CheckpointError(f"{shown} is an unzipped torch file. Zip the folder and pass that.")
+    packed = [p.name for p in paths if _is_readable(p) and sniff(p) in (Kind.TAR, Kind.ZIP)]
     hint = f"Pass {packed[0]} itself." if packed else "Pass the folder that the trainer saved to."
-    raise CheckpointError(f"There is no checkpoint in {shown}. {hint}")
+    return CheckpointError(f"There is no checkpoint in {shown}. {hint}")
 
 
 def _is_other(other: Candidate, taken: list[Path]) -> bool:
@@ -146,7 +150,10 @@ def _walk(folder: Path, on_error: Callable[[Exception], None]) -> Iterator[Path]
 
 
 def _models(candidates: list[Candidate], files: SourceFiles, options: ReadOptions) -> list[Path]:
-    """One that is damaged or unreadable can count, or an older one would stand in unnoticed."""
+    """List the candidates that are models.
+
+    One that is damaged or unreadable can count, or an older one would stand in unnoticed.
+    """
     has_convention = any(each.convention for each in candidates)
 
     def could_be(path: Path) -> bool:

@@ -4,15 +4,15 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from hf_gpt2_port import progress
+from hf_gpt2_port.containers.sniffing import refuse_placeholder
+from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.containers.tf_index import current_prefix, read_index
 from hf_gpt2_port.errors import CheckpointError, NetworkError, UsageError, damaged
-from hf_gpt2_port.files import SourceFiles, map_file
-from hf_gpt2_port.locking import locked
-from hf_gpt2_port.paths import user_path
-from hf_gpt2_port.sniffing import refuse_placeholder
+from hf_gpt2_port.model.vocabulary import require_token_ids
+from hf_gpt2_port.plumbing import progress
+from hf_gpt2_port.plumbing.locking import locked
+from hf_gpt2_port.plumbing.paths import map_file, user_path
 from hf_gpt2_port.tokenization.byte_level import read_byte_level
-from hf_gpt2_port.tokenization.vocabulary import require_token_ids
 
 BASE_URL = "https://openaipublic.blob.core.windows.net/gpt-2/models"
 HUB_COPIES = {"124M": "gpt2", "355M": "gpt2-medium", "774M": "gpt2-large", "1558M": "gpt2-xl"}
@@ -21,11 +21,12 @@ INDEX = "model.ckpt.index"
 
 
 def cache_folder() -> Path:
+    """Return where the files of an openai: address are kept."""
     return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hf-gpt2-port" / "openai"
 
 
 def download_release(size: str, models_dir: Path, base_url: str | None = None) -> Path:
-    """Returns the size's folder. If that is complete, nothing is written or requested."""
+    """Fetch what the size's folder lacks, and return it. A complete one costs no request."""
     name = str(size).upper()
     released = OLD_NAMES.get(name, name)
     if released not in HUB_COPIES:

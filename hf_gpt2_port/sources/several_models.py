@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.errors import UsageError, some
-from hf_gpt2_port.formats.base import Format, Source
-from hf_gpt2_port.layouts.layout import best_fit
+from hf_gpt2_port.formats.toolkit.format import Format
+from hf_gpt2_port.formats.toolkit.layout import best_fit
+from hf_gpt2_port.formats.toolkit.source import Source
+from hf_gpt2_port.model.checkpoint import Draft
 
 NO_PREFIX = "."
 
@@ -40,20 +41,20 @@ class Models:
         }
         return replace(source, state=replace(source.state, tensors=tensors))
 
-    def accounted_for(self, checkpoint: Checkpoint) -> Checkpoint:
+    def accounted_for(self, draft: Draft) -> Draft:
         """Note which model was taken, or ask if nothing says."""
         keys, rivals = self._keys(), self.source.state.rivals
         is_open = any(not self.choice or key.startswith(f"{self.choice}.") for key in rivals)
         if is_open or (len(self.prefixes) > 1 and self.prefix is None):
-            return checkpoint.asking(
+            return draft.asking(
                 "--weights",
-                f"{checkpoint.origin} holds several sets of weights: {some(keys)}. If each is a "
+                f"{draft.origin} holds several sets of weights: {some(keys)}. If each is a "
                 "whole model, pass --weights with the one to convert. If one is an adapter or a "
                 "head of another, merge them with the code that saved them.",
             )
         if self.choice and len(keys) > 1:
-            return checkpoint.noting("dropped", f"by --weights {self.choice}: the other weights")
-        return checkpoint
+            return draft.noting("dropped", f"by --weights {self.choice}: the other weights")
+        return draft
 
     def _keys(self) -> list[str]:
         state = self.source.state

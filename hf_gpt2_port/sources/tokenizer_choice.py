@@ -7,78 +7,89 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from hf_gpt2_port import record
-from hf_gpt2_port.checkpoint import EMBEDDING, GPT2_REPOSITORY, Checkpoint
+from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import CheckpointError, NetworkError, UsageError, some
-from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.formats.base import Format, Source
+from hf_gpt2_port.formats.toolkit.format import Format
+from hf_gpt2_port.formats.toolkit.source import Source
+from hf_gpt2_port.model.checkpoint import (
+    EMBEDDING,
+    GPT2_REPOSITORY,
+    AnyCheckpoint,
+    Checkpoint,
+    Draft,
+)
+from hf_gpt2_port.model.tensors import same_bits
+from hf_gpt2_port.model.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
 from hf_gpt2_port.options import ReadOptions, texts
+from hf_gpt2_port.plumbing import conversion_json
 from hf_gpt2_port.sources.addresses import obtain
-from hf_gpt2_port.tensors import same_bits
 from hf_gpt2_port.tokenization.byte_level import HF_NAMES, read_byte_level
+from hf_gpt2_port.tokenization.extra_rows import is_rounded_up, with_extra_rows
 from hf_gpt2_port.tokenization.finding import read_tokenizer, tokenizer_files
-from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
-from hf_gpt2_port.transforms.extra_rows import is_rounded_up, with_extra_rows
 
 STEP_FOLDER = re.compile(r"checkpoint-\d+")
 OPENAI_MODELS = re.compile(r"(openai-community/)?gpt2(-(medium|large|xl))?")
 OTHERWISE = "Name the model's own with --tokenizer, or pass --no-tokenizer."
 
 
-def with_tokenizer(
-    checkpoint: Checkpoint, source: Source, format: Format, top: Path | None
-) -> Checkpoint:
+def with_tokenizer(draft: Draft, source: Source, format: Format, top: Path | None) -> Draft:
     """Attach the tokenizer that the user names, else the trainer's, else one that lies nearby.
 
     `top` is the folder up to which the surroundings of the weights belong to the source.
     """
     options, address = source.options, source.options.get("tokenizer")
     if address is False:
-        return replace(checkpoint, implies_gpt2_tokenizer=False)
+        return replace(draft, implies_gpt2_tokenizer=False)
     if address:
         path = obtain(address, source.files, options.get("base_url"), weights=False).path
         named = replace(read_tokenizer(path, source.files), is_named=True)
-        return _attached(checkpoint, named, options)
-    vocabulary = format.tokenizer(source, checkpoint)
+        return _attached(draft, named, options)
+    vocabulary = format.tokenizer(source, draft)
     if source.path:
         folders = _folders_around(source, top)
     else:
-        checkpoint, folders = _where_it_was_loaded_from(checkpoint, source)
+        draft, folders = _where_it_was_loaded_from(draft, source)
     if vocabulary is None and (vocabulary := _nearest(folders, source.files)):
         note = f"the tokenizer that lies with the weights ({vocabulary.origin}) is the model's"
-        checkpoint = checkpoint.noting("assumptions", note)
+        draft = draft.noting("assumptions", note)
     if unread := _unread(folders, source.files):
         note = (
             f"tokenizer files that were not read: {some(unread)}; --tokenizer names the one to use"
         )
-        checkpoint = checkpoint.noting("limits", note)
+        draft = draft.noting("limits", note)
     if vocabulary:
-        return _attached(checkpoint, vocabulary, options)
-    implied = checkpoint.implies_gpt2_tokenizer and not unread and not _is_ours(source.path)
-    return replace(checkpoint, implies_gpt2_tokenizer=implied and not _ends_in_padding(checkpoint))
+        return _attached(draft, vocabulary, options)
+    implied = draft.implies_gpt2_tokenizer and not unread and not _is_ours(source.path)
+    return replace(draft, implies_gpt2_tokenizer=implied and not _ends_in_padding(draft))
 
 
 def with_gpt2_tokenizer(
-    checkpoint: Checkpoint, files: SourceFiles, options: ReadOptions
-) -> Checkpoint:
+    checkpoint: AnyCheckpoint, files: SourceFiles, options: ReadOptions
+) -> AnyCheckpoint:
     """Attach GPT-2's tokenizer if the checkpoint implies it. May download it."""
     if checkpoint.implies_gpt2_tokenizer:
-        from hf_gpt2_port.sources.hub import gpt2_tokenizer_files
+        from hf_gpt2_port.hub.download import gpt2_tokenizer_files
 
         if paths := gpt2_tokenizer_files(HF_NAMES):
             vocabulary = read_byte_level(paths[0], paths[1], SourceFiles(files.scratch))
             return _attached(checkpoint, replace(vocabulary, origin=GPT2_REPOSITORY), options)
         note = f"GPT-2's tokenizer could not be downloaded: it is at hf:{GPT2_REPOSITORY}"
         checkpoint = checkpoint.noting("limits", note)
+    return checkpoint
+
+
+def require_tokenizer_to_extend(checkpoint: Checkpoint, options: ReadOptions) -> None:
+    """Refuse --extra-tokens where there is no tokenizer to add them to."""
     if checkpoint.vocabulary is None and options.get("extra_tokens"):
         raise UsageError(
             f"--extra-tokens continues a tokenizer, and {checkpoint.origin} has none. "
             "Name the one that it was trained with in --tokenizer."
         )
-    return checkpoint
 
 
-def _attached(checkpoint: Checkpoint, vocabulary: Vocabulary, options: ReadOptions) -> Checkpoint:
+def _attached(
+    checkpoint: AnyCheckpoint, vocabulary: Vocabulary, options: ReadOptions
+) -> AnyCheckpoint:
     rows, entries = checkpoint.sizes.vocab_size, len(vocabulary.ids)  # with any placeholders
     is_stray = 2 * entries < rows and not vocabulary.is_named and not is_rounded_up(entries, rows)
     if vocabulary.size > rows or is_stray:
@@ -87,7 +98,7 @@ def _attached(checkpoint: Checkpoint, vocabulary: Vocabulary, options: ReadOptio
             f"{checkpoint.origin} has {rows:,} rows. {OTHERWISE}"
         )
     checkpoint = replace(checkpoint, vocabulary=vocabulary, implies_gpt2_tokenizer=False)
-    return with_extra_rows(checkpoint, texts(options, "extra_tokens"))
+    return with_extra_rows(checkpoint, texts(options.get("extra_tokens")))
 
 
 def _folders_around(source: Source, top: Path | None) -> list[Path]:
@@ -99,26 +110,24 @@ def _folders_around(source: Source, top: Path | None) -> list[Path]:
     return _with_subfolders(folders)
 
 
-def _where_it_was_loaded_from(
-    checkpoint: Checkpoint, source: Source
-) -> tuple[Checkpoint, list[Path]]:
+def _where_it_was_loaded_from(draft: Draft, source: Source) -> tuple[Draft, list[Path]]:
     """Follow the name_or_path that from_pretrained leaves in a live module."""
     name = source.module_config().get("_name_or_path")
     if not isinstance(name, str) or not name:
-        return checkpoint, []
+        return draft, []
     if os.path.isdir(name):  # noqa: PTH112  (Path's own raises on a name that is too long)
         folder = Path(name).resolve()
         above = [folder.parent] if STEP_FOLDER.fullmatch(folder.name) else []
-        return checkpoint, _with_subfolders([folder, *above])
-    if OPENAI_MODELS.fullmatch(name) and checkpoint.implies_gpt2_tokenizer:
-        return checkpoint, []
-    from hf_gpt2_port.sources.hub import is_cached
+        return draft, _with_subfolders([folder, *above])
+    if OPENAI_MODELS.fullmatch(name) and draft.implies_gpt2_tokenizer:
+        return draft, []
+    from hf_gpt2_port.hub.download import is_cached
 
     if is_cached(name):  # so a folder that has since gone never becomes a request
         with suppress(NetworkError):
-            return checkpoint, [obtain(f"hf:{name}", source.files, None, weights=False).path]
+            return draft, [obtain(f"hf:{name}", source.files, None, weights=False).path]
     note = f"the tokenizer of {name}, which the module was loaded from, was not read"
-    return replace(checkpoint, implies_gpt2_tokenizer=False).noting("notices", note), []
+    return replace(draft, implies_gpt2_tokenizer=False).noting("notices", note), []
 
 
 def _with_subfolders(folders: Iterable[Path]) -> list[Path]:
@@ -155,11 +164,11 @@ def _has_twin(path: Path, read: set[Path]) -> bool:
 
 
 def _is_ours(path: Path | None) -> bool:
-    written = record.read_record(path.parent) if path else None
+    written = conversion_json.read_record(path.parent) if path else None
     return bool(path and written and path.name in written["files"])
 
 
-def _ends_in_padding(checkpoint: Checkpoint) -> bool:
-    """A smaller vocabulary that was padded to GPT-2's size has no trained end-of-text row."""
-    before, last = checkpoint.tensors[EMBEDDING].load()[GPT2_VOCAB_SIZE - 2 : GPT2_VOCAB_SIZE]
+def _ends_in_padding(draft: Draft) -> bool:
+    """Tell whether GPT-2's end-of-text row is only padding, after a smaller vocabulary."""
+    before, last = draft.tensors[EMBEDDING].load()[GPT2_VOCAB_SIZE - 2 : GPT2_VOCAB_SIZE]
     return same_bits(before, last) or not last.any()

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import httpx2
 
-from hf_gpt2_port import progress
+from hf_gpt2_port.containers.sniffing import refuse_placeholder
 from hf_gpt2_port.errors import CheckpointError, NetworkError, UsageError
-from hf_gpt2_port.sniffing import refuse_placeholder
+from hf_gpt2_port.plumbing import progress
 
 TIMEOUT_SECONDS = 20.0
 # Before each retry. An attempt that gets further than any before it starts the count again.
@@ -22,7 +22,7 @@ class _TransientError(Exception):
 
 
 def fetch(url: str, target: Path, check: Callable[[Path], object]) -> None:
-    """`check` raises CheckpointError for a file that is not the right one."""
+    """Download a file, and give it its name once `check` raises no CheckpointError for it."""
     address = _parse(url)
     shown = address.copy_with(userinfo=b"", query=None)  # a mirror's URL may hold a password
     partial = target.with_name(f"{target.name}.part")
@@ -34,8 +34,8 @@ def fetch(url: str, target: Path, check: Callable[[Path], object]) -> None:
         except CheckpointError as error:
             partial.unlink()
             if is_last_try:
-                cause = str(error).replace(str(partial), target.name).partition(". ")[0]
-                raise NetworkError(f"{shown} did not deliver the real file: {cause}.") from None
+                cause = error.finding.replace(str(partial), target.name)
+                raise NetworkError(f"{shown} did not deliver the real file: {cause}") from None
         else:
             partial.replace(target)
             return

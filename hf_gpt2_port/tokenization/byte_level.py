@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import CheckpointError, damaged
-from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.paths import beside
-from hf_gpt2_port.tokenization.vocabulary import (
+from hf_gpt2_port.model.vocabulary import (
     BYTE_LEVEL,
     END_OF_TEXT,
     Vocabulary,
@@ -15,6 +14,7 @@ from hf_gpt2_port.tokenization.vocabulary import (
     bpe_spec,
     require_token_ids,
 )
+from hf_gpt2_port.plumbing.paths import beside
 
 OPENAI_NAMES = ("encoder.json", "vocab.bpe")
 HF_NAMES = ("vocab.json", "merges.txt")
@@ -24,6 +24,7 @@ STAGE = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, 
 
 
 def find_byte_level(near: Path, names: tuple[str, str], files: SourceFiles) -> Vocabulary | None:
+    """Read the two files of these names beside `near`. Only one of them is an error."""
     tokens, merges = (beside(near, name) for name in names)
     if tokens and merges:
         return read_byte_level(tokens, merges, files)
@@ -36,6 +37,7 @@ def find_byte_level(near: Path, names: tuple[str, str], files: SourceFiles) -> V
 
 
 def read_byte_level(tokens_path: Path, merges_path: Path, files: SourceFiles) -> Vocabulary:
+    """Read a table of tokens and a list of merges, and check that they belong together."""
     tokens = files.json(tokens_path)
     require_token_ids(tokens_path, tokens)
     lines = [line for line in files.text(merges_path).split("\n") if line.strip()]
@@ -57,11 +59,13 @@ def read_byte_level(tokens_path: Path, merges_path: Path, files: SourceFiles) ->
 
 
 def looks_like_merges(path: Path) -> bool:
+    """Tell whether a file starts as a list of merges does."""
     with path.open("rb") as file:
         return b"#version" in file.read(16)
 
 
 def with_prefix_space(vocabulary: Vocabulary, wanted: bool) -> Vocabulary:
+    """Set whether a space is put before every text."""
     spec = {**vocabulary.spec, "pre_tokenizer": STAGE | {"add_prefix_space": wanted}}
     return replace(
         vocabulary, spec=spec, options={**vocabulary.options, "add_prefix_space": wanted}
@@ -69,6 +73,7 @@ def with_prefix_space(vocabulary: Vocabulary, wanted: bool) -> Vocabulary:
 
 
 def merges_text(vocabulary: Vocabulary) -> str:
+    """Return the contents of merges.txt."""
     lines = [VERSION_LINE, *map(" ".join, vocabulary.spec["model"]["merges"])]
     return "\n".join(lines) + "\n"
 
@@ -82,8 +87,8 @@ def _require_matching(
         if merged is None or pair[0] not in tokens or pair[1] not in tokens:
             raise CheckpointError(
                 f"{merges_path} has the line {' '.join(pair)[:60]!r}, which does not merge two "
-                f"tokens of {tokens_path.name} into a third. Check that both files are whole, "
-                "and from the same model."
+                f"tokens of {tokens_path.name} into a third.",
+                "Check that both files are whole, and from the same model.",
             )
         last = max(last, merged)
     # Ids follow the merges. If the next token could be merged too, its line has been cut off.

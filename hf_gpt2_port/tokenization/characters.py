@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from hf_gpt2_port.containers.pickles import fields, read_pickle
+from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import unsupported
-from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.tokenization.vocabulary import CHARACTERS, Vocabulary, bpe_spec, require_token_ids
+from hf_gpt2_port.model.vocabulary import CHARACTERS, Vocabulary, bpe_spec, require_token_ids
 
 
 def read_characters(path: Path, files: SourceFiles) -> Vocabulary:
+    """Read a table of characters from a pickle, without running it."""
     table = fields(fields(read_pickle(path, files.map(path))).get("stoi"))
     if not table or not all(isinstance(token, str) and len(token) == 1 for token in table):
         raise unsupported(

@@ -4,10 +4,11 @@ import os
 import re
 from pathlib import Path
 
+from hf_gpt2_port.containers.sniffing import Kind, refuse_placeholder, sniff
+from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import CheckpointError
-from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.paths import beside
-from hf_gpt2_port.sniffing import Kind, refuse_placeholder, sniff
+from hf_gpt2_port.model.vocabulary import Vocabulary
+from hf_gpt2_port.plumbing.paths import beside
 from hf_gpt2_port.tokenization.byte_level import (
     HF_NAMES,
     KERAS_NAMES,
@@ -15,9 +16,8 @@ from hf_gpt2_port.tokenization.byte_level import (
     find_byte_level,
 )
 from hf_gpt2_port.tokenization.characters import read_characters
-from hf_gpt2_port.tokenization.pretrained import find_pretrained, read_tokenizer_json
+from hf_gpt2_port.tokenization.hf_files import find_pretrained, read_tokenizer_json
 from hf_gpt2_port.tokenization.sentence_piece import looks_like_sentencepiece, read_sentencepiece
-from hf_gpt2_port.tokenization.vocabulary import Vocabulary
 
 # What tokenizers are called, whether or not we can read them.
 TOKENIZER_FILE = re.compile(
@@ -36,6 +36,7 @@ def tokenizer_files(folder: Path) -> list[Path]:
 
 
 def read_tokenizer(path: Path, files: SourceFiles) -> Vocabulary:
+    """Read the tokenizer in a folder or a file, of whatever kind it is."""
     found = _in_folder(path, files) if path.is_dir() else _from_file(path, files)
     if found is None:
         raise CheckpointError(

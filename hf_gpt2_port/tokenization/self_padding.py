@@ -11,12 +11,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from hf_gpt2_port.tokenization.vocabulary import BYTE_LEVEL, END_OF_TEXT, Vocabulary, added_token
+from hf_gpt2_port.model.vocabulary import END_OF_TEXT, IMPOSSIBLE_TOKEN, Vocabulary, added_token
 
-# How byte-level BPE spells the byte 0xFF, which UTF-8 text never contains. transformers reads the
-# last position that is not the pad token, and Trainer takes that from the tokenizer. So this one
-# becomes the pad token, under a name that is not also an ordinary letter.
-IMPOSSIBLE_TOKEN, PAD_TOKEN = "\xff", "<|never_occurs|>"
+# transformers reads the last position that is not the pad token, and Trainer takes that from the
+# tokenizer. So IMPOSSIBLE_TOKEN becomes the pad token, under a name that is not also a letter.
+PAD_TOKEN = "<|never_occurs|>"
 OPTIONS = {
     "pad_token": PAD_TOKEN,
     "padding_side": "right",
@@ -24,12 +23,6 @@ OPTIONS = {
     "split_special_tokens": False,
     "model_input_names": ["input_ids"],
 }
-
-
-def can_pad_itself(vocabulary: Vocabulary) -> bool:
-    """Tell whether it is a tokenizer like the book's."""
-    has_both = {END_OF_TEXT, IMPOSSIBLE_TOKEN} <= vocabulary.ids.keys()
-    return vocabulary.kind == BYTE_LEVEL and has_both
 
 
 def padding_itself(vocabulary: Vocabulary, length: int, context: int) -> Vocabulary:
@@ -50,9 +43,9 @@ def padding_itself(vocabulary: Vocabulary, length: int, context: int) -> Vocabul
     return replace(vocabulary, kind="BPE", spec=spec, options=options)
 
 
-def padded_ids(vocabulary: Vocabulary, text: str, length: int) -> list[int]:
-    """Encode a text as the book does, with a tokenizer that does not pad itself."""
-    return (vocabulary.encode(text) + [vocabulary.ids[END_OF_TEXT]] * length)[:length]
+def padded_ids(vocabulary: Vocabulary, ids: list[int], length: int) -> list[int]:
+    """Pad or cut a text's ids as the book does."""
+    return (ids + [vocabulary.ids[END_OF_TEXT]] * length)[:length]
 
 
 def spec_without_padding(spec: dict[str, Any]) -> dict[str, Any]:

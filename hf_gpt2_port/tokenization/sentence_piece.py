@@ -6,67 +6,60 @@ newline, as an added token that splits the text before it is normalised.
 
 import base64
 import re
-import struct
 from pathlib import Path
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
-from hf_gpt2_port.containers.protobuf import Message
-from hf_gpt2_port.errors import parsing, unsupported
-from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.tokenization.vocabulary import Vocabulary, added_token, bpe_spec
+from hf_gpt2_port.containers.source_files import SourceFiles
+from hf_gpt2_port.errors import REPLACE_IT, parsing, unsupported
+from hf_gpt2_port.model.vocabulary import Vocabulary, added_token, bpe_spec
 
 END_OF_LINE, END_OF_TEXT, WORD_START = "<endofline>", "<endoftext>", "\u2581"
-BPE_MODEL = 2
-NORMAL, CONTROL = 1, 3
 
 
 def looks_like_sentencepiece(path: Path) -> bool:
+    """Tell whether a file starts as a SentencePiece model does."""
     with path.open("rb") as file:
         return bool(re.match(rb"\n.\n.[^\n]+\x15", file.read(128), re.DOTALL))
 
 
 def read_sentencepiece(path: Path, files: SourceFiles) -> Vocabulary:
+    """Read a BPE model with the usual rules, and refuse any other by name."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # protobuf is slow to import
+
     data = files.bytes(path)
     with parsing(path, "a SentencePiece model"):
-        model = Message(data)
-        trainer, normaliser = model.message(2), model.message(3)
-        if not model.raw(2) or not model.raw(3):
+        model = ModelProto.FromString(data)
+        if not model.HasField("trainer_spec") or not model.HasField("normalizer_spec"):
             raise ValueError("its settings are missing")
         processor = SentencePieceProcessor(model_proto=data)
-        pieces = [
-            (
-                piece.raw(1).decode(),
-                struct.unpack("<f", piece.raw(2, bytes(4)))[0],
-                piece.integer(3, NORMAL),
-            )
-            for piece in model.messages(1)
-        ]
-        unusual = {
-            "a model type other than BPE": trainer.integer(3, 1) != BPE_MODEL,
-            "user-defined symbols or byte fallback": any(kind > CONTROL for *_, kind in pieces),
-            "its own rules for white space": trainer.integer(24)
-            or not all(normaliser.integer(field, 1) for field in (3, 4, 5)),
-        }
+        pieces = [(each.piece, each.score, each.type) for each in model.pieces]
+        if not all(isinstance(piece, str) for piece, *_ in pieces):
+            raise ValueError("a piece is not UTF-8")
+    trainer, normaliser, kinds = model.trainer_spec, model.normalizer_spec, model.SentencePiece
+    spaces = ("add_dummy_prefix", "remove_extra_whitespaces", "escape_whitespaces")
+    plain = {kinds.NORMAL, kinds.UNKNOWN, kinds.CONTROL}
+    unusual = {
+        "a model type other than BPE": trainer.model_type != trainer.BPE,
+        "user-defined symbols or byte fallback": any(kind not in plain for *_, kind in pieces),
+        "its own rules for white space": trainer.treat_whitespace_as_suffix
+        or not all(getattr(normaliser, rule) for rule in spaces),
+    }
     if seen := [feature for feature, present in unusual.items() if present]:
-        raise unsupported(
-            path,
-            f"a SentencePiece model with {seen[0]}",
-            "Pass an equivalent tokenizer.json with --tokenizer, or pass --no-tokenizer.",
-        )
+        raise unsupported(path, f"a SentencePiece model with {seen[0]}", REPLACE_IT)
 
     by_line = any(piece == END_OF_LINE for piece, *_ in pieces)
     ids = {"\n" if piece == END_OF_LINE else piece: n for n, (piece, *_) in enumerate(pieces)}
     unknown = pieces[processor.unk_id()][0]
-    marks = [p for p, _, kind in pieces if kind != NORMAL and p != END_OF_LINE]
+    marks = [p for p, _, kind in pieces if kind != kinds.NORMAL and p != END_OF_LINE]
     added = [added_token(mark, ids[mark], special=True) for mark in marks]
     spec = bpe_spec(
         ids,
-        _merges({piece: score for piece, score, kind in pieces if kind == NORMAL}),
+        _merges({piece: score for piece, score, kind in pieces if kind == kinds.NORMAL}),
         model={"unk_token": unknown, "fuse_unk": True},
         added_tokens=[*added, added_token("\n", ids["\n"])] if by_line else added,
-        normalizer=_normaliser(normaliser.raw(2)),
+        normalizer=_normaliser(normaliser.precompiled_charsmap),
         pre_tokenizer=_word_starts(),
         decoder=_decoder(),
     )
@@ -85,7 +78,7 @@ def read_sentencepiece(path: Path, files: SourceFiles) -> Vocabulary:
 
 
 def _merges(scores: dict[str, float]) -> list[list[str]]:
-    """SentencePiece joins whichever neighbours make the best-scoring piece."""
+    """List every way to make each piece, the best-scoring first, as SentencePiece joins them."""
     return [
         [piece[:cut], piece[cut:]]
         for piece in sorted(scores, key=scores.__getitem__, reverse=True)

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hf_gpt2_port.checkpoint import SCORE, Checkpoint
 from hf_gpt2_port.errors import UsageError
-from hf_gpt2_port.tokenization.self_padding import IMPOSSIBLE_TOKEN, can_pad_itself
-from hf_gpt2_port.tokenization.vocabulary import END_OF_TEXT
+from hf_gpt2_port.model.checkpoint import SCORE, BaseCheckpoint, Checkpoint
+from hf_gpt2_port.model.vocabulary import END_OF_TEXT, IMPOSSIBLE_TOKEN
+from hf_gpt2_port.options import ModelOptions
 
 
-def with_classifier_options(
-    checkpoint: Checkpoint, labels: Sequence[str] | None, padded_length: int | None
-) -> Checkpoint:
+def with_classifier_options(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:
+    """Name a classifier's labels, and set the length that its texts are padded to."""
+    labels, padded_length = options.get("labels"), options.get("padded_length")
     if not checkpoint.is_classifier:
         if labels or padded_length:
             raise UsageError(
@@ -20,9 +20,8 @@ def with_classifier_options(
         return checkpoint
     count = checkpoint.tensors[SCORE].shape[0]
     names = _label_names(checkpoint, labels, count)
-    checkpoint = replace(
-        checkpoint, config={**checkpoint.config, "id2label": dict(enumerate(names))}
-    )
+    config = {**checkpoint.config, "id2label": dict(enumerate(names))}
+    checkpoint = replace(checkpoint, config=config)
     context = checkpoint.sizes.n_positions
     if padded_length and padded_length > context:
         raise UsageError(f"--padded-length must be at most the model's context, {context}.")
@@ -45,31 +44,27 @@ def _label_names(checkpoint: Checkpoint, labels: Sequence[str] | None, count: in
     return names
 
 
-def asking_how_it_was_padded(checkpoint: Checkpoint) -> Checkpoint:
-    """Ask for what a tokenizer needs to feed this classifier as its training did."""
+def padding_questions(checkpoint: BaseCheckpoint) -> dict[str, str]:
+    """Return what a tokenizer must be told to feed this classifier as its training did."""
     vocabulary = checkpoint.vocabulary
     if not checkpoint.reads_padding or not (vocabulary or checkpoint.implies_gpt2_tokenizer):
-        return checkpoint
+        return {}
     cause = f"{checkpoint.origin} is a classifier that reads the end of its padding"
-    if vocabulary and not can_pad_itself(vocabulary):
-        return checkpoint.asking(
-            "--no-tokenizer",
-            f"{cause}, and {vocabulary.origin} cannot pad with {END_OF_TEXT} as the book does. "
-            "Pass --no-tokenizer, and pad the ids yourself as in training.",
-        )
-    if checkpoint.padded_length:
-        return checkpoint
-    return checkpoint.asking(
-        "--padded-length",
+    if vocabulary and not vocabulary.can_pad_itself:
+        return {
+            "--no-tokenizer": f"{cause}, and {vocabulary.origin} cannot pad with {END_OF_TEXT} as "
+            "the book does. Pass --no-tokenizer, and pad the ids yourself as in training."
+        }
+    question = (
         f"{cause}, so its labels depend on the length that texts were padded to, which is not "
-        "stored. Pass --padded-length with the max_length of its training set.",
+        "stored. Pass --padded-length with the max_length of its training set."
     )
+    return {} if checkpoint.padded_length else {"--padded-length": question}
 
 
 def _reading_its_padding(checkpoint: Checkpoint, length: int | None) -> Checkpoint:
-    """transformers reads the last position that is not pad_token_id, so that must never occur."""
+    """Make transformers read the very last position, by a pad id that never occurs."""
     vocabulary = checkpoint.vocabulary
-    usable = vocabulary and can_pad_itself(vocabulary)
-    never = vocabulary.ids[IMPOSSIBLE_TOKEN] if vocabulary and usable else None
+    never = vocabulary.ids[IMPOSSIBLE_TOKEN] if vocabulary and vocabulary.can_pad_itself else None
     config = {**checkpoint.config, "pad_token_id": never}
     return replace(checkpoint, reads_padding=True, padded_length=length, config=config)

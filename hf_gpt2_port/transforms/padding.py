@@ -12,11 +12,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from hf_gpt2_port import limits
-from hf_gpt2_port.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
 from hf_gpt2_port.errors import UsageError
-from hf_gpt2_port.tensors import LazyTensor, join, with_rows
-from hf_gpt2_port.tokenization.vocabulary import GPT2_VOCAB_SIZE
+from hf_gpt2_port.model.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
+from hf_gpt2_port.model.tensors import LazyTensor, join, with_rows
+from hf_gpt2_port.model.vocabulary import GPT2_VOCAB_SIZE
+from hf_gpt2_port.plumbing import limits
 
 TARGET_LEAK = 1e-8
 LARGEST_LEAK = 1e-6
@@ -25,10 +25,10 @@ LARGEST_ENTRY = 6e4
 MUCH = 0.1
 
 
-def with_padding(checkpoint: Checkpoint, wanted: int | bool | None) -> Checkpoint:
-    """`wanted` is a number of rows, False for none, or None for the format's default."""
+def with_padding(checkpoint: Checkpoint, wanted: int | bool | None, default: int) -> Checkpoint:
+    """Pad the vocabulary to `wanted` rows: False for no padding, and None for the `default`."""
     rows, width = checkpoint.tensors[EMBEDDING].shape
-    total = _target(checkpoint, wanted)
+    total = default if wanted is None else _target(checkpoint, wanted)
     if total <= rows:
         return checkpoint
     added = total - rows
@@ -65,7 +65,7 @@ def ids_to_suppress(checkpoint: Checkpoint) -> list[int]:
 
 
 def inert_tail(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
-    """How many equal rows end the head that no input can make likely, computing in `dtype`."""
+    """Count the equal rows at the head's end that no input can make likely in `dtype`."""
     if checkpoint.is_classifier:
         return 0
     head, rows = checkpoint.tensors[checkpoint.head_name], 0
@@ -83,19 +83,17 @@ def inert_tail(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
 
 
 def has_mean_padding(checkpoint: Checkpoint) -> bool:
-    """Whether the added rows are the fallback for a norm that allows no inert ones."""
+    """Tell whether the added rows are the fallback for a norm that allows no inert ones."""
     head, rows = checkpoint.tensors[checkpoint.head_name], checkpoint.trained_rows
     mean = _mean_row(head, rows)
     return bool((head.load()[rows:] - mean).abs().max() <= mean.abs().max() / 100)
 
 
-def _target(checkpoint: Checkpoint, wanted: int | bool | None) -> int:
-    if wanted is None or wanted is False:
-        return (checkpoint.default_padding or 0) if wanted is None else 0
-    if wanted is True:
-        return GPT2_VOCAB_SIZE
+def _target(checkpoint: Checkpoint, wanted: int | bool) -> int:
+    if isinstance(wanted, bool):
+        return GPT2_VOCAB_SIZE if wanted else 0
     rows = checkpoint.sizes.vocab_size
-    if type(wanted) is not int or not rows <= wanted <= limits.AXIS_LENGTH:
+    if not rows <= wanted <= limits.AXIS_LENGTH:
         raise UsageError(
             f"--pad-vocab is {wanted}, but {checkpoint.origin} has {rows:,} rows, which are never "
             f"cut. Give a number from that up to {limits.AXIS_LENGTH:,}."
@@ -134,7 +132,7 @@ def _inert_row(checkpoint: Checkpoint, mean: Tensor, count: int) -> Tensor | Non
 def _worst_leak(
     checkpoint: Checkpoint, row: Tensor, mean: Tensor, tokens: int, dtype: torch.dtype
 ) -> float:
-    """A bound on the row's probability that holds for every input.
+    """Return a bound on the row's probability that holds for every input.
 
     A normalised vector sums to zero and is at most sqrt(width) long, which bounds how far the row
     can score above the mean logit. And the real tokens together weigh at least tokens * exp(mean).
@@ -146,7 +144,7 @@ def _worst_leak(
 
 
 def _rounding(weights: Tensor, dtype: torch.dtype) -> Tensor:
-    """A generous estimate of the error in their product with a normalised vector."""
+    """Estimate, generously, the error in the weights' product with a normalised vector."""
     return 2 * torch.finfo(dtype).eps * weights.square().sum().sqrt()
 
 
@@ -155,7 +153,7 @@ def _final_norm(checkpoint: Checkpoint) -> list[Tensor]:
 
 
 def _mean_row(tensor: LazyTensor, rows: int) -> Tensor:
-    """Of its first `rows` rows."""
+    """Return the mean of a tensor's first `rows` rows."""
     sums = [
         slab[: max(0, rows - span.start)].sum(0, dtype=torch.float32)
         for span, slab in with_rows(tensor.slabs())

@@ -4,15 +4,14 @@ from dataclasses import replace
 
 import torch
 
-from hf_gpt2_port import progress
-from hf_gpt2_port.checkpoint import Checkpoint
-from hf_gpt2_port.errors import CheckpointError, UsageError
-from hf_gpt2_port.layouts.importing import grouped
-from hf_gpt2_port.tensors import LazyTensor, dtype_name, in_memory_order
+from hf_gpt2_port.errors import CheckpointError, UsageError, grouped
+from hf_gpt2_port.model.checkpoint import BaseCheckpoint, Checkpoint
+from hf_gpt2_port.model.tensors import LazyTensor, dtype_name, in_memory_order
+from hf_gpt2_port.plumbing import progress
 
 
-def require_finite(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> None:
-    """As they are, and as they would be in `dtype`."""
+def require_finite(checkpoint: BaseCheckpoint, dtype: torch.dtype | None = None) -> None:
+    """Refuse a weight that is NaN or infinite, or that would overflow `dtype`."""
     extremes = {n: _extremes(t) for n, t in progress.track(checkpoint.tensors.items(), "Reading")}
     if broken := [name for name, ends in extremes.items() if not ends.isfinite().all()]:
         raise CheckpointError(
@@ -27,6 +26,7 @@ def require_finite(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> 
 
 
 def with_dtype(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Checkpoint:
+    """Cast every tensor, if a dtype is given."""
     if dtype is None or all(tensor.dtype == dtype for tensor in checkpoint.tensors.values()):
         return checkpoint
     tensors = {name: tensor.to(dtype) for name, tensor in checkpoint.tensors.items()}

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from hf_gpt2_port.errors import UsageError
-from hf_gpt2_port.options import ExportOptions, PathLike
+from hf_gpt2_port.options import AnySource, CastOptions
+from hf_gpt2_port.plumbing.arguments import checked
 
 
 class LayerNorm(nn.Module):
+    """Layer normalisation, under the book's names for its parameters."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.eps = 1e-5
@@ -19,10 +22,13 @@ class LayerNorm(nn.Module):
         self.shift = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalise each position, then scale and shift it."""
         return nn.functional.layer_norm(x, x.shape[-1:], self.scale, self.shift, self.eps)
 
 
 class MultiHeadAttention(nn.Module):
+    """Causal self-attention, with separate projections for query, key and value."""
+
     mask: Tensor
 
     def __init__(self, cfg: Mapping[str, Any]) -> None:
@@ -39,6 +45,7 @@ class MultiHeadAttention(nn.Module):
         self.register_buffer("mask", torch.ones(context, context).triu_(1))  # ones mark the future
 
     def forward(self, x: Tensor) -> Tensor:
+        """Mix each position with those before it."""
         # Each becomes [batch, head, position, head size].
         query, key, value = (
             project(x).unflatten(-1, (self.num_heads, -1)).transpose(1, 2)
@@ -52,6 +59,8 @@ class MultiHeadAttention(nn.Module):
 
 
 class FeedForward(nn.Module):
+    """A block's MLP, four times as wide as the model."""
+
     def __init__(self, cfg: Mapping[str, Any]) -> None:
         super().__init__()
         width = cfg["emb_dim"]
@@ -60,11 +69,14 @@ class FeedForward(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        """Transform each position by itself."""
         result: Tensor = self.layers(x)
         return result
 
 
 class TransformerBlock(nn.Module):
+    """Attention and an MLP, each after a norm and around a shortcut."""
+
     def __init__(self, cfg: Mapping[str, Any]) -> None:
         super().__init__()
         self.att = MultiHeadAttention(cfg)
@@ -73,13 +85,17 @@ class TransformerBlock(nn.Module):
         self.drop_shortcut = nn.Dropout(cfg["drop_rate"])
 
     def forward(self, x: Tensor) -> Tensor:
+        """Add the attention's output to the input, then the MLP's."""
         x = x + self.drop_shortcut(self.att(self.norm1(x)))
         update: Tensor = self.drop_shortcut(self.ff(self.norm2(x)))
         return torch.add(x, update)
 
 
 class GPTModel(nn.Module):
-    """`cfg` has vocab_size, context_length, emb_dim, n_heads, n_layers, drop_rate and qkv_bias."""
+    """The book's GPT-2.
+
+    `cfg` has vocab_size, context_length, emb_dim, n_heads, n_layers, drop_rate and qkv_bias.
+    """
 
     def __init__(self, cfg: Mapping[str, Any]) -> None:
         super().__init__()
@@ -92,17 +108,16 @@ class GPTModel(nn.Module):
         self.out_head = nn.Linear(cfg["emb_dim"], cfg["vocab_size"], bias=False)
 
     def forward(self, in_idx: Tensor) -> Tensor:
-        """From token ids [batch, position] to logits [batch, position, vocabulary]."""
+        """Turn token ids [batch, position] into logits [batch, position, vocabulary]."""
         positions = torch.arange(in_idx.shape[1], device=in_idx.device)
         x = self.drop_emb(self.tok_emb(in_idx) + self.pos_emb(positions))
         logits: Tensor = self.out_head(self.final_norm(self.trf_blocks(x)))
         return logits
 
     @classmethod
-    def from_checkpoint(
-        cls, source: PathLike | nn.Module, **options: Unpack[ExportOptions]
-    ) -> Self:
-        """From any source that `convert` reads, in evaluation mode."""
+    @checked
+    def from_checkpoint(cls, source: AnySource, **options: Unpack[CastOptions]) -> Self:
+        """Build the model, in evaluation mode, from any source that `convert` reads."""
         from hf_gpt2_port.tutorial.building import build_from_checkpoint
 
         return build_from_checkpoint(cls, source, options)

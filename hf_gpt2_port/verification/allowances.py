@@ -4,16 +4,15 @@ from dataclasses import replace
 
 from transformers import GPT2Config
 
-from hf_gpt2_port.checkpoint import DROPOUTS, EMBEDDING, LM_HEAD, Checkpoint
-from hf_gpt2_port.layouts.layout import Tensors
-from hf_gpt2_port.tensors import FLOAT_DTYPES, join
+from hf_gpt2_port.model.checkpoint import DROPOUTS, EMBEDDING, LM_HEAD, Checkpoint
+from hf_gpt2_port.model.tensors import FLOAT_DTYPES, Tensors, join
 from hf_gpt2_port.transforms.values import with_dtype
 
 
 def with_the_folders_choices(
     checkpoint: Checkpoint, stored: Tensors, config: GPT2Config
 ) -> Checkpoint:
-    """Its dropout, its dtype, its padding, and a tied head that it stores as an untied copy."""
+    """Adopt a folder's dropout, dtype and padding, and its untied copy of a tied head."""
     checkpoint = checkpoint.with_settings(**{key: getattr(config, key) for key in DROPOUTS})
     dtypes = {tensor.dtype for tensor in stored.values()}
     if len(dtypes) == 1 and dtypes <= set(FLOAT_DTYPES):
@@ -24,7 +23,7 @@ def with_the_folders_choices(
 
 
 def _with_its_padding(checkpoint: Checkpoint, stored: Tensors) -> Checkpoint:
-    """The extra rows are judged by what they do, not by how they were made."""
+    """Adopt a folder's extra rows, to judge them by what they do and not by their values."""
     rows, width = checkpoint.tensors[EMBEDDING].shape
     embedding = stored.get(EMBEDDING)
     if embedding is None or embedding.shape[1:] != (width,) or embedding.shape[0] <= rows:

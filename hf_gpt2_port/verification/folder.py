@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, GPT2Config
 
-from hf_gpt2_port import reference
-from hf_gpt2_port.checkpoint import Checkpoint
 from hf_gpt2_port.errors import parsing
-from hf_gpt2_port.output.pretrained import Model
-from hf_gpt2_port.tensors import LazyTensor
+from hf_gpt2_port.hf_folder.stock_model import Model
+from hf_gpt2_port.model import probes
+from hf_gpt2_port.model.checkpoint import Checkpoint
+from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.transforms.padding import LARGEST_LEAK, has_mean_padding, inert_tail
 from hf_gpt2_port.verification import outputs
 from hf_gpt2_port.verification.settings import compare_settings, compare_special_ids, ids_outside
@@ -23,6 +23,8 @@ from hf_gpt2_port.verification.tokenizer import compare_tokenizer, load_tokenize
 
 @dataclass
 class Findings:
+    """What the checks of a folder found."""
+
     problems: list[str]
     measured: dict[str, float]
     # What the folder lacks, though the model in it is the right one.
@@ -33,6 +35,7 @@ class Findings:
 
 
 def load_config(folder: Path) -> GPT2Config:
+    """Load a folder's config as stock transformers does."""
     with parsing(folder / "config.json", "a config that transformers can load"):
         return GPT2Config.from_pretrained(folder)
 
@@ -41,10 +44,11 @@ def check_folder(
     checkpoint: Checkpoint,
     folder: Path,
     stored: Mapping[str, LazyTensor],
-    expected: reference.Expected,
+    expected: probes.Expected,
     *,
     every_token: bool = False,
 ) -> Findings:
+    """Compare a folder's tensors, settings, outputs, padding and tokenizer with a Checkpoint."""
     config, generation = load_config(folder), _load_generation_config(folder)
     problems = compare_tensors(checkpoint, stored) + compare_settings(checkpoint, config)
     findings = Findings(problems, {"tensors_compared": len(checkpoint.tensors)})
@@ -69,12 +73,12 @@ def _load_generation_config(folder: Path) -> GenerationConfig | None:
 
 
 def _compare_outputs(
-    findings: Findings, checkpoint: Checkpoint, expected: reference.Expected, found: Tensor
+    findings: Findings, checkpoint: Checkpoint, expected: probes.Expected, found: Tensor
 ) -> None:
     # An inert row can be so large that float32 computes its logit only roughly. So those rows take
     # part in the softmax, but are themselves judged by having no probability.
     columns = found.shape[-1] - inert_tail(checkpoint, torch.float32)
-    error = reference.largest_difference(checkpoint, found, expected.logits, slice(columns))
+    error = probes.largest_difference(checkpoint, found, expected.logits, slice(columns))
     findings.measured["log_prob_error"] = error
     if not found.softmax(-1)[..., columns:].sum(-1).max() <= LARGEST_LEAK:
         findings.problems.append("in stock transformers, the inert padding takes probability")
@@ -84,14 +88,14 @@ def _compare_outputs(
             f"{error:.2g}, and {outputs.TOLERANCE} is allowed"
         )
     if not checkpoint.is_classifier:
-        loss = reference.copy_loss(reference.second_copy(found), expected.ids)
+        loss = probes.copy_loss(probes.second_copy(found), expected.ids)
         findings.measured |= {} if loss is None else {"copy_loss": loss}
 
 
 def _check_padding(
     findings: Findings, checkpoint: Checkpoint, logits: Tensor, generation: GenerationConfig | None
 ) -> None:
-    """On the checkpoint's own weights, so that another fault cannot hide this one."""
+    """Check the padding's share on the reference logits, where no other fault can hide it."""
     share = logits.softmax(-1)[..., checkpoint.trained_rows :].sum(-1).max().item()
     findings.measured["padding_probability"] = share
     padding = range(checkpoint.trained_rows, checkpoint.sizes.vocab_size)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import GPT2ForSequenceClassification
 
-from hf_gpt2_port import host
-from hf_gpt2_port.checkpoint import Checkpoint, stored_name
-from hf_gpt2_port.output.pretrained import Model, model_class
-from hf_gpt2_port.tensors import LazyTensor, cast
+from hf_gpt2_port.hf_folder.stock_model import Model, model_class
+from hf_gpt2_port.model.checkpoint import Checkpoint, stored_name
+from hf_gpt2_port.model.tensors import LazyTensor, cast
+from hf_gpt2_port.plumbing import host
 
 TOLERANCE = 2e-3
 
@@ -23,7 +23,7 @@ class _InFloat32(nn.Module):
 
 
 def reload_model(checkpoint: Checkpoint, folder: Path, stored: Mapping[str, LazyTensor]) -> Model:
-    """Computes in float32, yet stays mapped: each weight is widened only as it is used."""
+    """Load a folder to compute in float32, yet stay mapped: each weight is widened when used."""
     sizes: Counter[torch.dtype] = Counter()
     for tensor in stored.values():
         sizes[tensor.dtype] += tensor.nbytes
@@ -48,7 +48,7 @@ def reload_model(checkpoint: Checkpoint, folder: Path, stored: Mapping[str, Lazy
 
 
 def model_logits(model: Model, ids: Tensor) -> Tensor:
-    """At every position, for a classifier too."""
+    """Compute a stock model's logits at every position, for a classifier too."""
     head = model.score if isinstance(model, GPT2ForSequenceClassification) else model.lm_head
     logits: Tensor = head(model.transformer(ids, use_cache=False).last_hidden_state)
     return logits

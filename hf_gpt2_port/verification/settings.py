@@ -1,35 +1,39 @@
 """The settings that stock transformers reloads, against the Checkpoint's."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from transformers import GenerationConfig, GPT2Config
 
-from hf_gpt2_port.activations import canonical
-from hf_gpt2_port.checkpoint import EMBEDDING, Checkpoint, as_list
-from hf_gpt2_port.output.configs import token_ids
+from hf_gpt2_port.hf_folder.configs import model_entries, token_ids
+from hf_gpt2_port.model.activations import canonical
+from hf_gpt2_port.model.checkpoint import Checkpoint, as_list
 
 Configs = Mapping[str, GPT2Config | GenerationConfig | None]
 MEANINGS = {"n_head": "the head count, n_head,", "activation_function": "the activation"}
+# What we write that another tool need not: labels, defaults, a copy of n_positions, and the special
+# ids, which have a check of their own.
+FREE = re.compile(r"id2label|label2id|problem_type|task_specific_params|n_ctx|\w+_token_id")
 # Each would have transformers compute something else, or fetch and run code.
 NOT_STOCK = ("add_cross_attention", "auto_map", "quantization_config", "transformers_weights")
 
 
 def compare_settings(checkpoint: Checkpoint, config: GPT2Config) -> list[str]:
-    expected: dict[str, Any] = asdict(checkpoint.sizes) | asdict(checkpoint.settings)
-    expected["model_type"] = "gpt2"
-    found = {key: getattr(config, key) for key in expected}
-    found["n_inner"] = config.n_inner or 4 * config.n_embd
+    """List where a config differs from the one that we would write, in all that is not FREE."""
+    written: dict[str, Any] = model_entries(checkpoint) | {"model_type": "gpt2"}
+    expected = {key: value for key, value in written.items() if not FREE.fullmatch(key)}
+    found: dict[str, Any] = {key: getattr(config, key, None) for key in expected}
     for values in (expected, found):
         values["activation_function"] = canonical(values["activation_function"])
+        values["n_inner"] = values["n_inner"] or 4 * values["n_embd"]
+    is_tied, ties = (values.pop("tie_word_embeddings") for values in (expected, found))
     problems = [
         f"{MEANINGS.get(key, key)} is {found[key]} in config.json, but {value} in the checkpoint"
         for key, value in expected.items()
         if found[key] != value
     ]
-    is_tied = checkpoint.head_name == EMBEDDING
-    if config.tie_word_embeddings != is_tied and not checkpoint.is_classifier:
+    if ties != is_tied and not checkpoint.is_classifier:
         does, own = ("unties", "tied") if is_tied else ("ties", "untied")
         problems.append(f"config.json {does} the head, but the checkpoint's is {own}")
     if not getattr(config, "is_causal", True):
@@ -53,6 +57,7 @@ def compare_special_ids(
 
 
 def ids_outside(configs: Configs, rows: int) -> list[str]:
+    """List the special ids that have no row."""
     return [
         f"{key} is {number} in {file}, which is outside the vocabulary and crashes generate()"
         for file, key, ids in _special_ids(configs)

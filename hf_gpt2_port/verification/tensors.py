@@ -6,20 +6,19 @@ from pathlib import Path
 
 from torch import Tensor
 
-from hf_gpt2_port import progress
-from hf_gpt2_port.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
 from hf_gpt2_port.containers.opening import open_weights
+from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import CheckpointError, some
-from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.folder_names import SHARD_INDEX, WEIGHTS
-from hf_gpt2_port.layouts.gpt2_names import MASKS
-from hf_gpt2_port.layouts.layout import Tensors
-from hf_gpt2_port.tensors import LazyTensor, dtype_name, holds, same_bits
+from hf_gpt2_port.hf_folder.names import SHARD_INDEX, WEIGHTS
+from hf_gpt2_port.model.checkpoint import EMBEDDING, LM_HEAD, MASKS, Checkpoint
+from hf_gpt2_port.model.tensors import LazyTensor, Tensors, dtype_name, holds, same_bits
+from hf_gpt2_port.plumbing import progress
 
 BLOCK = re.compile(r"h\.(\d+)\.(.+)")
 
 
 def stored_tensors(folder: Path, scratch: Path) -> dict[str, LazyTensor]:
+    """Map a folder's tensors under GPT2Model's names, less any stored masks."""
     path = next(
         (folder / name for name in (WEIGHTS, SHARD_INDEX) if (folder / name).is_file()), None
     )
@@ -31,11 +30,12 @@ def stored_tensors(folder: Path, scratch: Path) -> dict[str, LazyTensor]:
     return {
         key.removeprefix("transformer."): tensor
         for key, tensor in open_weights(path, SourceFiles(scratch)).tensors.items()
-        if not any(re.search(pattern, key) for pattern, _ in MASKS)
+        if not re.search(MASKS, key)
     }
 
 
 def compare_tensors(checkpoint: Checkpoint, stored: Tensors) -> list[str]:
+    """List how the stored tensors differ from a Checkpoint's."""
     expected = dict(checkpoint.tensors)
     if LM_HEAD in stored and checkpoint.head_name == EMBEDDING:  # a tied head may be saved twice
         expected[LM_HEAD] = expected[EMBEDDING]
@@ -68,16 +68,13 @@ def _diagnose(name: str, found: Tensor, expected: Tensors) -> str:
             tensor.shape == found.shape and (not theirs or (own and own[1] == theirs[1]))
         )
         if other != name and could_be and same_bits(found, tensor.load()):
-            return (
-                f"holds the values of block {theirs[1]}"
-                if theirs and is_kin
-                else f"holds the values of {other}"
-            )
+            holder = f"block {theirs[1]}" if theirs and is_kin else other
+            return f"holds the values of {holder}"
     return "has other values than the checkpoint's"
 
 
 def _merged(faults: Mapping[str, str], n_layer: int) -> list[str]:
-    """One line for a fault that a tensor has in many blocks, or many tensors in a block."""
+    """Make one line of a fault that a tensor has in many blocks, or many tensors in a block."""
     lines = []
     blocks: dict[tuple[str, str], list[str]] = {}
     for name, fault in faults.items():

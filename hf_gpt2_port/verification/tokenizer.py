@@ -7,8 +7,8 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from hf_gpt2_port.errors import parsing
+from hf_gpt2_port.model.vocabulary import CHARACTERS, Vocabulary, placeholder
 from hf_gpt2_port.tokenization.self_padding import padded_ids
-from hf_gpt2_port.tokenization.vocabulary import CHARACTERS, Vocabulary, placeholder
 
 FILES = ("tokenizer.json", "vocab.json")
 TEXTS = [
@@ -22,6 +22,7 @@ SAMPLED_TOKENS = 1000
 
 
 def load_tokenizer(folder: Path) -> Any | None:
+    """Load a folder's tokenizer as stock transformers does, if it has one."""
     if not any((folder / name).is_file() for name in FILES):
         return None
     with parsing(folder / "tokenizer.json", "a tokenizer that transformers can load"):
@@ -29,7 +30,7 @@ def load_tokenizer(folder: Path) -> Any | None:
 
 
 def probe_texts(vocabulary: Vocabulary, *, every_token: bool) -> list[str]:
-    """Awkward texts, and texts made of the vocabulary itself, which exercise its merges."""
+    """Return awkward texts, and texts made of the vocabulary itself, which try its merges."""
     stride = 1 if every_token else max(1, vocabulary.size // SAMPLED_TOKENS)
     words = vocabulary.backend.decode_batch([[n] for n in range(0, vocabulary.size, stride)])
     # Normalisers disagree on stray combining marks, which no real text starts a word with.
@@ -48,11 +49,9 @@ def compare_tokenizer(
 ) -> list[str]:
     """Describe the first text that gets other ids. With `padded_length`, those of the book."""
     for text in filter(None, texts):
-        expected = (
-            padded_ids(vocabulary, text, padded_length)
-            if padded_length
-            else vocabulary.encode(text)
-        )
+        expected = vocabulary.encode(text)
+        if padded_length:
+            expected = padded_ids(vocabulary, expected, padded_length)
         with parsing("The folder's tokenizer", "one that can encode the checkpoint's texts"):
             found = tokenizer(text, truncation=bool(padded_length), verbose=False)["input_ids"]
         if found != expected:

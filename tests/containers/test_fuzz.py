@@ -120,6 +120,7 @@ def test_a_mutated_file_gives_a_model_or_our_error(
     checksum = tf_index.masked_crc
     monkeypatch.setattr(tf_index, "masked_crc", lambda data: AnyChecksum(checksum(data)))
 
+    case.assert_loads_from(source, pad_vocab=False)  # so that refusing everything cannot pass
     accepted = 0
     for round in range(ROUNDS):
         chance = random.Random(zlib.crc32(f"{name}/{round}".encode()))
@@ -198,6 +199,8 @@ def test_a_value_of_the_wrong_kind_gives_a_folder_or_our_error(name, file, tmp_p
     case, path = CASES[name], tmp_path / "in" / file
     source = case.copy(tmp_path / "in")
     tensors = [torch.ones(shape) for shape in ((), (0,), (16,), (0, 16), (16, 16), (1, 1, 1))]
+    hf_gpt2_port.convert(source, tmp_path / "whole", **case.options)
+    case.assert_loads_from(tmp_path / "whole", lora_scale=None)
     for round in range(ROUNDS // 5):
         chance = random.Random(zlib.crc32(f"{name}/{file}/{round}".encode()))
         path.unlink()

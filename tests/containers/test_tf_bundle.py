@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.containers.tf_bundle import read_bundle
-from hf_gpt2_port.files import SourceFiles
 
 pytestmark = pytest.mark.xdist_group("tensorflow")
 

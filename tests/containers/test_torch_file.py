@@ -13,7 +13,7 @@ import hf_gpt2_port
 from hf_gpt2_port import CheckpointError
 from hf_gpt2_port.containers.opening import open_weights
 from hf_gpt2_port.containers.pickles import read_pickle
-from hf_gpt2_port.files import SourceFiles
+from hf_gpt2_port.containers.source_files import SourceFiles
 from tests.support.cases import CASES, refusal
 from tests.support.models import bare_state, saved
 

@@ -14,10 +14,10 @@ from transformers import (
 
 import hf_gpt2_port
 from hf_gpt2_port.containers.opening import open_weights
-from hf_gpt2_port.files import SourceFiles
-from hf_gpt2_port.formats.base import Source
-from hf_gpt2_port.formats.detection import FORMATS, claimants
-from hf_gpt2_port.options import FORMAT_NAMES
+from hf_gpt2_port.containers.source_files import SourceFiles
+from hf_gpt2_port.formats.registry import all_formats, format_names
+from hf_gpt2_port.formats.toolkit.source import Source
+from hf_gpt2_port.sources.detection import claimants
 from hf_gpt2_port.sources.locating import locate
 from tests.support.cases import CASES, ROOT, TOLERANCE, contents, for_cases, refusal
 
@@ -35,7 +35,7 @@ def test_converted_folder_computes_what_the_trainer_does(case, out, monkeypatch)
     assert case.error(model) < TOLERANCE
     assert model.config.activation_function == case.facts["activation"]
     assert model.config.n_ctx == model.config.n_positions
-    assert model.config.vocab_size == case.facts.get("padded_to", model.config.vocab_size)
+    assert model.config.vocab_size == case.facts.get("padded_to", case.facts["vocab_size"])
     assert sorted(contents(out)) == report.files
     assert contents(case.folder) == before
     assert not any(
@@ -91,4 +91,5 @@ def test_what_is_not_recorded_is_asked_for(case, out):
 
 def test_every_format_has_a_case_and_is_named_in_the_help():
     read = {hf_gpt2_port.inspect(case.source, **case.options).format for case in CASES.values()}
-    assert read == set(FORMATS) == set(FORMAT_NAMES)
+    assert read == {format.name for format in all_formats()} == set(format_names())
+    assert [f.name for f in all_formats() if f.export] == format_names(for_export=True)

@@ -11,8 +11,8 @@ import torch
 from transformers import GPT2ForSequenceClassification, GPT2Model
 
 import hf_gpt2_port
-from hf_gpt2_port.formats.megatron_ranks import QKV_ORDERS, _thirds
-from hf_gpt2_port.tensors import LazyTensor
+from hf_gpt2_port.formats.megatron.ranks import QKV_ORDERS, _thirds
+from hf_gpt2_port.model.tensors import LazyTensor
 from tests.support.cases import CASES, edit_json, for_cases, refusal
 from tests.support.models import IDS, book_model, gpt2, saved
 

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import hf_gpt2_port
-from hf_gpt2_port import limits
-from hf_gpt2_port.operations import writing
+from hf_gpt2_port.hf_folder import saving
+from hf_gpt2_port.plumbing import limits
 from tests.support.cases import CASES, edit_json, for_cases, refusal
 from tests.support.mirror import XML_ERROR
 from tests.support.models import TORCH_FILES, bare_state, saved
@@ -313,14 +313,14 @@ def test_files_that_are_no_model(tmp_path, out):
 
 def test_a_source_that_changes_meanwhile(tmp_path, out, monkeypatch):
     source = CASES["mingpt"].copy(tmp_path / "in")
-    save = writing.save_folder
+    save = saving.save_folder
 
     def save_while_the_trainer_does(*arguments):
         save(*arguments)
         shutil.copy(CASES["mingpt"].source, tmp_path / "in" / "next")
         (tmp_path / "in" / "next").replace(source)
 
-    monkeypatch.setattr(writing, "save_folder", save_while_the_trainer_does)
+    monkeypatch.setattr(saving, "save_folder", save_while_the_trainer_does)
     assert "changed while it was being read" in refusal(source, out)
 
 

@@ -2,7 +2,7 @@ import pytest
 
 import hf_gpt2_port
 from hf_gpt2_port import NetworkError
-from hf_gpt2_port.operations.downloading import download
+from hf_gpt2_port.operations.download import download
 from hf_gpt2_port.sources import transfer
 from tests.support.cases import CASES, contents
 from tests.support.mirror import CUT_SHORT, FLIP, IGNORE_RANGE, STALL, XML, XML_ERROR

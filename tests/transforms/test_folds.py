@@ -1,9 +1,16 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
 from transformers import AutoModel
 
 import hf_gpt2_port
+from hf_gpt2_port.containers.source_files import SourceFiles
+from hf_gpt2_port.model.tensors import LazyTensor
+from hf_gpt2_port.sources.reading import read_source
+from hf_gpt2_port.transforms.folds import fold
+from tests.support.cases import CASES
 from tests.support.models import IDS, bare_state, book_model, randomised, saved
 
 
@@ -18,7 +25,8 @@ def test_a_heads_bias_folds_exactly_whatever_its_rank(outputs, tmp_path):
     assert torch.allclose(head(converted.transformer(IDS)[0]), model(IDS), atol=1e-5)
 
 
-def test_projections_fold_when_the_blocks_are_wider_than_the_embedding(tmp_path):
+@pytest.mark.parametrize("has_head_bias", [False, True])
+def test_projections_fold_when_the_blocks_are_wider_than_the_embedding(has_head_bias, tmp_path):
     state, options = bare_state("transformer-lm")
     body = hf_gpt2_port.load(
         saved(state, tmp_path / "body.pt"), pad_vocab=False, **options
@@ -28,6 +36,9 @@ def test_projections_fold_when_the_blocks_are_wider_than_the_embedding(tmp_path)
     tokens, positions = state["wte.weight"][:, :10], state["wpe.weight"][:, :10]
     wanted = back(body(inputs_embeds=into(tokens[IDS] + positions[: IDS.shape[1]]))[0]) @ tokens.T
 
+    if has_head_bias:
+        state["lm_head.bias"] = torch.linspace(-1, 1, len(tokens))
+        wanted += state["lm_head.bias"]
     state |= {"wte.weight": tokens, "wpe.weight": positions}
     state |= into.state_dict(prefix="in_proj.") | back.state_dict(prefix="out_proj.")
     path = saved(state, tmp_path / "w.pt")
@@ -35,6 +46,14 @@ def test_projections_fold_when_the_blocks_are_wider_than_the_embedding(tmp_path)
         hf_gpt2_port.load(path, **options)(IDS).logits[..., :250], wanted, atol=1e-5
     )
     assert "last hidden state" in hf_gpt2_port.inspect(path, **options).limits[0]
+
+
+def test_a_tensor_that_no_fold_claims_is_an_error(tmp_path):
+    draft = read_source(CASES["transformer-lm-projected"].source, SourceFiles(tmp_path), {})
+    assert draft.unfolded and not fold(draft).unfolded
+    stray = {"h.0.gate": LazyTensor.zeros((1,), torch.float32)}
+    with pytest.raises(hf_gpt2_port.CheckpointError, match=r"cannot be folded in \(h.0.gate\)"):
+        fold(replace(draft, unfolded=draft.unfolded | stray))
 
 
 def test_tying_is_decided_by_every_value(tmp_path):

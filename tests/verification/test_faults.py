@@ -8,8 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import hf_gpt2_port
-from hf_gpt2_port import VerificationError, reference
-from hf_gpt2_port.operations import writing
+from hf_gpt2_port import VerificationError
+from hf_gpt2_port.hf_folder import saving
+from hf_gpt2_port.hf_folder.configs import model_entries
+from hf_gpt2_port.model import reference
 from tests.support.cases import CASES, edit_json, refusal
 from tests.support.models import bare_state, gpt2
 
@@ -111,13 +113,13 @@ def test_verify_names_the_fault(said, converted, out):
 
 @pytest.mark.parametrize("said", FAULTS)
 def test_convert_names_the_fault_and_leaves_no_output(said, out, monkeypatch):
-    save = writing.save_folder
+    save = saving.save_folder
 
     def save_wrongly(checkpoint, folder, size):
         save(checkpoint, folder, size)
         FAULTS[said](folder)
 
-    monkeypatch.setattr(writing, "save_folder", save_wrongly)
+    monkeypatch.setattr(saving, "save_folder", save_wrongly)
     assert said in refusal(PROJECTED.source, out, pad_vocab=1000)
 
 
@@ -188,3 +190,13 @@ def test_an_unrecorded_head_count_is_not_taken_from_the_config_on_trial(out):
     (out / "conversion.json").unlink()
     with pytest.raises(hf_gpt2_port.MissingSettingError):
         hf_gpt2_port.verify(case.source, out)
+
+
+def test_any_setting_that_we_write_is_compared(converted, monkeypatch):
+    def with_one_more(checkpoint):
+        return model_entries(checkpoint) | {"reorder_and_upcast_attn": True}
+
+    monkeypatch.setattr("hf_gpt2_port.verification.settings.model_entries", with_one_more)
+    assert "reorder_and_upcast_attn is False in config.json" in problems(
+        PROJECTED.source, converted
+    )

@@ -1,0 +1,106 @@
+"""The files of a source: mapped or read here, so that we know which ones a result came from."""
+
+import json
+import mmap
+from pathlib import Path
+from typing import Any
+
+from hf_gpt2_port.containers.sniffing import refuse_placeholder
+from hf_gpt2_port.errors import CheckpointError, damaged
+from hf_gpt2_port.plumbing import limits
+from hf_gpt2_port.plumbing.hashing import Hasher
+from hf_gpt2_port.plumbing.paths import map_file, stamp
+
+
+class SourceFiles:
+    """Remembers each file as it was when first read. `scratch` is for what must be unpacked.
+
+    With a `hasher`, its description of them has their SHA-256.
+    """
+
+    def __init__(self, scratch: Path, hasher: Hasher | None = None) -> None:
+        self.scratch, self._hasher = scratch, hasher
+        self.unpacked: dict[Path, Path] = {}  # from a folder to the archive that it came from
+        self._stamps: dict[Path, tuple[int, int, int]] = {}
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that have been read, in order."""
+        return list(self._stamps)
+
+    def use(self, path: Path) -> Path:
+        """Count a file as part of the source, unless it is missing or a placeholder."""
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing. Copy it there from the original checkpoint.")
+        self._stamps.setdefault(path, stamp(path))
+        refuse_placeholder(path)
+        return path
+
+    def unpacking(self, archive: Path, folder: Path) -> Path:
+        """Note that an archive is unpacked into this folder, and return the folder."""
+        self.use(archive)
+        self.unpacked[folder] = archive
+        return folder
+
+    def map(self, path: Path) -> mmap.mmap:
+        """Map a file of any size, read-only."""
+        return map_file(self.use(path))
+
+    def bytes(self, path: Path) -> bytes:
+        """Read a small file."""
+        return self._side_file(path).read_bytes()
+
+    def text(self, path: Path) -> str:
+        """Read a small file of UTF-8 text."""
+        try:
+            return self._side_file(path).read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise CheckpointError(
+                f"{path} is not UTF-8 text.", "Save it again as UTF-8."
+            ) from error
+
+    def json(self, path: Path) -> dict[str, Any]:
+        """Read a small file that holds a JSON object."""
+        try:
+            value = json.loads(self.bytes(path))
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(
+                f"{path} is truncated or is not valid JSON ({error}).",
+                "Correct it, or copy it again.",
+            ) from error
+        if not isinstance(value, dict):
+            raise damaged(path, "it does not hold a JSON object")
+        return value
+
+    def start_hashing(self) -> None:
+        """Hash the files that have been read so far, in the background."""
+        if self._hasher:
+            for path in self._stamps:
+                self._hasher.digest(path)
+
+    def describe(self) -> list[dict[str, Any]]:
+        """List the files for a report, without their folders, which could give away a name."""
+        return [
+            {"name": path.name, "bytes": size}
+            | ({"sha256": self._hasher.digest(path).result()} if self._hasher else {})
+            for path, (size, _, _) in self._stamps.items()
+        ]
+
+    def as_given(self, message: str) -> str:
+        """Return a message with each unpacked file named as a member of its archive."""
+        for folder, archive in reversed(self.unpacked.items()):  # one may lie in another
+            message = message.replace(str(folder), str(archive))
+        return message
+
+    def require_unchanged(self) -> None:
+        """Refuse a file that has changed since it was first read."""
+        for path, first in self._stamps.items():
+            if not path.exists() or stamp(path) != first:
+                raise CheckpointError(
+                    f"{path} changed while it was being read. "
+                    "If a trainer is still saving there, work on a copy."
+                )
+
+    def _side_file(self, path: Path) -> Path:
+        limits.enforce(path, "bytes", self.use(path).stat().st_size, limits.SIDE_FILE_BYTES)
+        return path

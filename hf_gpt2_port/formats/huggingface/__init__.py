@@ -1,0 +1,1 @@
+"""The files that transformers has written, for PyTorch, TensorFlow and Flax."""

@@ -1,0 +1,1 @@
+"""nanoGPT, build-nanogpt and minGPT, which share their tensors' names."""

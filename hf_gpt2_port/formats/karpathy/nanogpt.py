@@ -1,0 +1,171 @@
+"""karpathy/nanoGPT: GPT-2's names in nn.Linear layout, with the erf GELU."""
+
+import pickle
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_gpt2_port.containers.sniffing import Kind
+from hf_gpt2_port.errors import CheckpointError
+from hf_gpt2_port.formats.karpathy import evidence
+from hf_gpt2_port.formats.toolkit import gpt2_names
+from hf_gpt2_port.formats.toolkit.export import (
+    Export,
+    save_torch,
+    state_dict,
+    without_unused_biases,
+)
+from hf_gpt2_port.formats.toolkit.format import Format, RunFiles, if_rounded_rows
+from hf_gpt2_port.formats.toolkit.records import Record, Schema
+from hf_gpt2_port.formats.toolkit.settings import asking_for_activation
+from hf_gpt2_port.formats.toolkit.source import Source, follow
+from hf_gpt2_port.model.checkpoint import DROPOUTS, LM_HEAD, Checkpoint, Draft
+from hf_gpt2_port.model.vocabulary import CHARACTERS, GPT2_VOCAB_SIZE, Vocabulary
+from hf_gpt2_port.tokenization.characters import read_characters
+
+SCHEMA = Schema(evidence.KEYS | dict.fromkeys(DROPOUTS, "dropout"), harmless="bias")
+DATASET = "exported"
+# train.py's defaults. On resuming, these replace its own, except for the scheduled learning rate.
+ADAMW = {"lr": 6e-4, "betas": (0.9, 0.95), "eps": 1e-8}
+WEIGHT_DECAY = 0.1
+
+
+def _claims(source: Source) -> bool:
+    if not gpt2_names.is_linear(source.tensors):
+        return False
+    seen = evidence.gather(source)
+    if seen.model_args or "bias" in seen.config or not seen.has_biases:
+        return True
+    return (seen.is_tied or not seen.has_masks) and not seen.has_settings
+
+
+def _read(source: Source) -> Draft:
+    draft = FORMAT.read_tables(source)
+    seen = evidence.gather(source)
+    arguments = seen.model_args or seen.config
+    if arguments.get("bias") is True and not seen.has_biases:
+        raise CheckpointError(
+            f"{source.origin} says bias=True, but has no biases. Use a complete checkpoint."
+        )
+    # The bias argument came in January 2023, the erf GELU in May, and torch 2.1 in October.
+    if arguments and "bias" not in arguments and seen.has_biases:
+        return draft.with_settings(activation_function="gelu_new")
+    is_trainers_own_file = "bias" in arguments or source.state.kind is Kind.ZIP
+    if source.state.has_byteorder or not is_trainers_own_file:
+        return draft
+    return asking_for_activation(
+        draft,
+        f"{source.origin} does not show whether its nanoGPT is from before 17 May 2023, with the "
+        "tanh GELU (a function new_gelu in model.py), or from later, with the erf one.",
+    )
+
+
+def _records(source: Source) -> list[Record]:
+    seen = evidence.gather(source)
+    entry = "model_args" if seen.model_args else "config"
+    return [Record(f"{entry} of {source.origin}", seen.model_args or seen.config, SCHEMA)]
+
+
+def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
+    """Find the character table, in data/<dataset>/ of the checkout that holds the output."""
+    config = source.entry("config")
+    dataset, out_dir = config.get("dataset"), config.get("out_dir")
+    found = [path] if (path := source.beside("meta.pkl")) else []
+    own = []
+    for folder in source.folders if isinstance(dataset, str) else ():
+        typed = Path(out_dir) if isinstance(out_dir, str) else None
+        checkouts = [p for p in folder.parents if folder.relative_to(p) == typed]
+        named = follow(f"data/{dataset}/meta.pkl", [*checkouts, folder.parent, folder])
+        own += [path for path in named if path.parent.name == Path(str(dataset)).name]
+    found += own
+    if not found:
+        return None
+    vocabulary, rows = read_characters(found[0], source.files), draft.sizes.vocab_size
+    began_as_gpt2 = rows == GPT2_VOCAB_SIZE and found[0] in own  # such a run keeps its rows
+    if vocabulary.size < rows and not began_as_gpt2:
+        raise CheckpointError(
+            f"{found[0]} has {vocabulary.size:,} characters, but {source.origin} has {rows:,} "
+            "rows. Name the meta.pkl that it was trained with in --tokenizer, or pass "
+            "--no-tokenizer."
+        )
+    return replace(vocabulary, is_named=began_as_gpt2)
+
+
+def _write(checkpoint: Checkpoint, path: Path) -> None:
+    tensors, sizes = without_unused_biases(checkpoint.tensors, ".bias"), checkpoint.sizes
+    state = state_dict(gpt2_names.LINEAR[0], tensors)
+    saved = {
+        "model": state | {LM_HEAD: state["transformer.wte.weight"]},
+        "optimizer": _fresh_optimizer(list(state.values())),
+        "model_args": {
+            "n_layer": sizes.n_layer,
+            "n_head": checkpoint.n_head,
+            "n_embd": sizes.n_embd,
+            "block_size": sizes.n_positions,
+            "bias": tensors is checkpoint.tensors,
+            "vocab_size": sizes.vocab_size,
+            "dropout": checkpoint.settings.resid_pdrop,
+        },
+        "iter_num": 0,
+        "best_val_loss": 1e9,
+        "config": {},
+    }
+    if characters := _characters(checkpoint):
+        saved["config"] = {"dataset": DATASET}
+        table = {
+            "vocab_size": len(characters),
+            "stoi": characters,
+            "itos": {n: c for c, n in characters.items()},
+        }
+        path.with_name("meta.pkl").write_bytes(pickle.dumps(table))
+    save_torch(saved, path)
+
+
+def _instructions(checkpoint: Checkpoint, path: Path) -> str:
+    folder = shlex.quote(str(path.parent.absolute()))
+    lines = ["# in a checkout of nanoGPT, which loads the file by the name ckpt.pt"]
+    if _characters(checkpoint):
+        lines.append(f"mkdir -p data/{DATASET} && cp {folder}/meta.pkl data/{DATASET}/")
+    resume = f"--init_from=resume --out_dir={folder}"
+    block = checkpoint.sizes.n_positions
+    lines.append(f"python sample.py {resume}")
+    lines.append(f"python train.py {resume} --block_size={block} --dataset=YOURS")
+    return "\n".join(lines)
+
+
+def _characters(checkpoint: Checkpoint) -> dict[str, int]:
+    vocabulary = checkpoint.vocabulary
+    if vocabulary is None or vocabulary.kind != CHARACTERS:
+        return {}
+    return {token: number for token, number in vocabulary.ids.items() if len(token) == 1}
+
+
+def _fresh_optimizer(parameters: list[torch.Tensor]) -> dict[str, Any]:
+    """Return AdamW's empty state, with nanoGPT's two groups: the matrices, and the vectors."""
+    matrices = sum(parameter.ndim >= 2 for parameter in parameters)
+    groups = [(range(matrices), WEIGHT_DECAY), (range(matrices, len(parameters)), 0.0)]
+    return {
+        "state": {},
+        "param_groups": [
+            ADAMW | {"params": list(ids), "weight_decay": decay} for ids, decay in groups
+        ],
+    }
+
+
+FORMAT: Format = Format(
+    "nanogpt",
+    gpt2_names.LINEAR,
+    activation="gelu",
+    claims=_claims,
+    read=_read,
+    records=_records,
+    schema=SCHEMA,
+    tokenizer=_tokenizer,
+    assumes_gpt2_tokenizer=if_rounded_rows,
+    run_files=RunFiles("nanogpt", [r"ckpt\.pt"]),
+    activation_classes=(),
+    export=Export("ckpt.pt", _write, _instructions, tokenizer_kind=CHARACTERS),
+)

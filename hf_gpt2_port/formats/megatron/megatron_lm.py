@@ -1,0 +1,150 @@
+"""NVIDIA/Megatron-LM from 2020 to 2023, with its ranks merged."""
+
+from typing import Any
+
+from hf_gpt2_port.errors import not_gpt2, unsupported
+from hf_gpt2_port.formats.megatron import ranks
+from hf_gpt2_port.formats.toolkit import TRANSPOSE, Format, Layout, RunFiles, Schema, Source
+from hf_gpt2_port.formats.toolkit.accounting import import_tensors
+from hf_gpt2_port.formats.toolkit.format import gpt2_rows
+from hf_gpt2_port.formats.toolkit.settings import whole_number, with_activation
+from hf_gpt2_port.formats.toolkit.source import follow
+from hf_gpt2_port.model.checkpoint import Draft
+from hf_gpt2_port.model.vocabulary import Vocabulary
+from hf_gpt2_port.tokenization.byte_level import looks_like_merges, read_byte_level
+
+LAYOUTS = [
+    Layout(
+        [
+            (r"^wte", "embedding.word_embeddings"),
+            (r"^wpe", "embedding.position_embeddings"),
+            (r"^ln_f", f"{body}.final_layernorm"),
+            (r"^h\.", f"{body}.layers."),
+            (r"ln_1", "input_layernorm"),
+            (r"ln_2", "post_attention_layernorm"),
+            (r"attn\.c_attn", f"{attention}.query_key_value"),
+            (r"attn\.c_proj", f"{attention}.dense"),
+            (r"mlp\.c_fc", "mlp.dense_h_to_4h"),
+            (r"mlp\.c_proj", "mlp.dense_4h_to_h"),
+            (r"^(?!lm_head)", "language_model."),
+            (r"^lm_head", "word_embeddings_for_head"),
+        ],
+        [TRANSPOSE],
+    )
+    for body in ("encoder", "transformer")  # renamed in 2021, and not both at once
+    for attention in ("self_attention", "attention")
+]
+KEYS = {
+    "vocab_size": "padded_vocab_size",
+    "n_positions": "max_position_embeddings",
+    "n_embd": "hidden_size",
+    "n_layer": "num_layers",
+    "n_inner": "ffn_hidden_size",
+    "n_head": "num_attention_heads",
+    "layer_norm_epsilon": "layernorm_epsilon",
+    "embd_pdrop": "hidden_dropout",
+    "resid_pdrop": "hidden_dropout",
+    "attn_pdrop": "attention_dropout",
+}
+# Arguments that change the arithmetic, with the value at which they do not.
+# apply_query_key_layer_scaling is not one: the layer undoes it again.
+GPT2_ARGUMENTS = {
+    "apply_residual_connection_post_layernorm": False,
+    "use_rotary_position_embeddings": False,
+    "add_position_embedding": True,
+    "position_embedding_type": "learned_absolute",
+    "normalization": "LayerNorm",
+    "swiglu": False,
+    "squared_relu": False,
+    "apply_layernorm_1p": False,
+    "qk_layernorm": False,
+    "group_query_attention": False,
+    "untie_embeddings_and_output_weights": False,
+    "add_bias_linear": True,
+    "num_experts": 1,
+}
+SCHEMA = Schema(
+    KEYS,
+    # Kernels, other models' arguments, and the details of what GPT2_ARGUMENTS switches off.
+    harmless=r".*_fusion|(dino|retro|retriever|moe|rotary|rope)_.*|apply_query_key_layer_scaling"
+    r"|openai_gelu",  # which `_read` honours
+    fixed=GPT2_ARGUMENTS,
+    is_training=True,
+)
+OTHER_SPELLINGS = {
+    "linear_qkv.": "a Megatron Core checkpoint",
+    "input_norm.": "a Megatron-LM checkpoint from September 2023 or later",
+    "model0.": "a Megatron-LM checkpoint with an interleaved pipeline",
+}
+USE_NVIDIAS = "Use NVIDIA's own tools for it."
+
+
+def _claims(source: Source) -> bool:
+    named = (".query_key_value.weight", ".linear_qkv.weight")
+    is_megatron = "iteration" in source.state.beside or any(
+        "language_model." in k for k in source.tensors
+    )
+    return is_megatron and any(key.endswith(named) for key in source.tensors)
+
+
+def _read(source: Source) -> Draft:
+    args, where = source.entry("args"), f"args of {source.origin}"
+    _require_supported(source, args, where)
+    tensors, steps = ranks.merge(source)
+    draft = import_tensors(source.origin, tensors, LAYOUTS).noting("steps", *steps)
+    if "openai_gelu" in args:  # before that argument, the tanh form was the only one
+        is_tanh = args["openai_gelu"] or args.get("bias_gelu_fusion")
+        draft = with_activation(draft, where, "gelu_new" if is_tanh else "gelu")
+    return draft
+
+
+def _has_gpt2_rows(source: Source, rows: int) -> bool:
+    args, where = source.entry("args"), f"args of {source.origin}"
+    key = "make_vocab_size_divisible_by"
+    multiple = (whole_number(where, key, args.get(key, 128)) or 1) * ranks.width(source)
+    is_gpt2 = args.get("tokenizer_type", "GPT2BPETokenizer") == "GPT2BPETokenizer"
+    return is_gpt2 and rows == gpt2_rows(multiple)
+
+
+def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
+    homes = [folder for folder in source.folders if ranks.RANK.fullmatch(folder.name)]
+    if not homes:
+        return None
+    args, saves = source.entry("args"), homes[0].parent.parent
+    tokens, merges = (
+        follow(args.get(k), [saves, saves.parent]) for k in ("vocab_file", "merge_file")
+    )
+    tokens = [path for path in tokens if path.suffix == ".json"]
+    merges = [path for path in merges if looks_like_merges(path)]
+    return read_byte_level(tokens[0], merges[0], source.files) if tokens and merges else None
+
+
+def _require_supported(source: Source, args: dict[Any, Any], where: str) -> None:
+    if args.get("num_unique_layers") not in (None, args.get("num_layers")):
+        raise not_gpt2(where, "shared layers (num_unique_layers)")
+    sizes: list[Any] = [
+        args.get(key) for key in ("kv_channels", "num_attention_heads", "hidden_size")
+    ]
+    if all(type(size) is int for size in sizes) and sizes[0] * sizes[1] != sizes[2]:
+        raise not_gpt2(where, f"heads of {sizes[0]} channels that do not add up to its width")
+    for part, variant in OTHER_SPELLINGS.items():
+        if any(part in key for key in source.tensors):
+            raise unsupported(source.origin, variant, USE_NVIDIAS)
+    if not any("language_model." in key for key in source.tensors):
+        raise unsupported(source.origin, "a flat Megatron-LM checkpoint, as in 2019", USE_NVIDIAS)
+
+
+FORMAT = Format(
+    "megatron",
+    LAYOUTS,
+    claims=_claims,
+    read=_read,
+    records=lambda source: [source.entry_record("args", SCHEMA)],
+    tokenizer=_tokenizer,
+    assumes_gpt2_tokenizer=_has_gpt2_rows,
+    run_files=RunFiles(
+        "megatron",
+        [r"((iter_(?P<step>\d+)|release)/)?mp_rank_\d+(_\d+)?/model_(optim_)?rng\.pt"],
+        ranks.is_current,
+    ),
+)

@@ -1,0 +1,1 @@
+"""From a Checkpoint to transformers' model, config, shards and card."""

@@ -1,0 +1,140 @@
+"""The model card. It states what was found and measured, and nothing that we were not told."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+from huggingface_hub import ModelCard
+
+from hf_gpt2_port.containers.source_files import SourceFiles
+from hf_gpt2_port.errors import UsageError
+from hf_gpt2_port.hf_folder.names import CARD
+from hf_gpt2_port.hf_folder.usage import usage
+from hf_gpt2_port.model.activations import GELU_FORMS, canonical
+from hf_gpt2_port.model.checkpoint import Checkpoint
+from hf_gpt2_port.options import CardOptions, texts
+from hf_gpt2_port.plumbing.arguments import flag_name
+from hf_gpt2_port.plumbing.paths import user_path
+from hf_gpt2_port.report import Report, checks_in_words, model_in_words, tokenizer_in_words
+
+TAGS = ["gpt2", "hf-gpt2-port"]
+START, END = "<!-- hf-gpt2-port: start -->", "<!-- hf-gpt2-port: end -->"
+VERIFIED = "### What was verified"
+WHERE = 'model_id = "."  # this folder, or its name on the Hub'
+HEADINGS = {
+    "steps": "What the conversion did",
+    "dropped": "What it left out",
+    "assumptions": "What it assumed",
+    "limits": "What to know",
+}
+
+
+def starting_card(options: CardOptions, scratch: Path) -> ModelCard:
+    """Read before the slow work, so that a bad file fails at once."""
+    text = "# GPT-2\n"
+    if given_card := options.get("card"):
+        path = user_path(given_card)
+        if not path.is_file():
+            raise UsageError(f"{path} is not a file. Pass --card a Markdown file.")
+        text = SourceFiles(scratch).text(path)
+    has_metadata = text.lstrip().startswith("---")
+    try:
+        card = ModelCard(text if has_metadata else f"---\ntags: []\n---\n{text}")
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        cause = " ".join(str(error).split())[:160]
+        raise UsageError(f"The metadata at the top of {given_card} is not valid: {cause}") from None
+    given = {
+        "license": options.get("license"),
+        "language": [c.strip() for each in texts(options.get("language")) for c in each.split(",")],
+        "base_model": options.get("base_model"),
+    }
+    for key, value in given.items():
+        if not all(re.fullmatch(r"\w[\w./+-]*", word) for word in texts(value)):
+            raise UsageError(
+                f"{flag_name(key)} must be an identifier as the Hub uses them, such as "
+                "mit, de or openai-community/gpt2."
+            )
+        if value:
+            card.data[key] = value
+    return card
+
+
+def write_card(card: ModelCard, checkpoint: Checkpoint, report: Report, folder: Path) -> None:
+    """Write the folder's card: the user's own text, then our section on the conversion."""
+    tags = card.data.get("tags") or []
+    card.data["tags"] = list(dict.fromkeys([*(tags if isinstance(tags, list) else [tags]), *TAGS]))
+    card.data["library_name"] = "transformers"
+    card.data["pipeline_tag"] = report.model["task"]
+    # A card that we wrote before may come back as the user's own.
+    own = re.sub(rf"{START}.*?{END}", "", card.text, flags=re.DOTALL).strip()
+    card.text = f"\n{own}\n\n{START}\n\n{_section(checkpoint, report)}\n\n{END}\n"
+    (folder / CARD).write_text(card.content, encoding="utf-8", newline="\n")
+
+
+def without_our_claims(card: bytes, where: object) -> bytes:
+    """Return a card with the user's own part alone. Bytes, since that part is left as it is."""
+    card, sections = re.subn(rf"{START}.*?{END}".encode(), b"", card, flags=re.DOTALL)
+    if not sections and VERIFIED.encode() in card and TAGS[-1].encode() in card:
+        raise UsageError(
+            f"{where} describes a conversion that these files no longer match, and its start and "
+            "end marks are gone. Delete that part of it."
+        )
+    return re.sub(rf"(?m)^- {TAGS[-1]}\r?\n".encode(), b"", card)
+
+
+def _section(checkpoint: Checkpoint, report: Report) -> str:
+    example = f"{WHERE}\n{usage(checkpoint, 'model_id')}"
+    files = [
+        f"{file['name']}: {file['bytes']:,} bytes, SHA-256 {file['sha256']}"
+        for file in report.source_files
+    ]
+    origin = "these files" if files else "a module in memory"
+    parts = [
+        f"## Use\n\n````python\n{example}\n````",
+        _gguf(checkpoint),
+        "## Architecture",
+        _bullets(
+            [*model_in_words(report.model), f"tokenizer: {tokenizer_in_words(report.tokenizer)}"]
+        ),
+        "## Conversion",
+        f"hf-gpt2-port converted the weights from {origin}, in the `{report.format}` format.",
+        _bullets(files),
+        *(
+            f"### {title}\n\n{_bullets(lines)}"
+            for key, title in HEADINGS.items()
+            if (lines := getattr(report, key))
+        ),
+        f"{VERIFIED}\n\n{_bullets(checks_in_words(report.verification))}",
+        "The comparison with the module's own forward pass also covers the mapping of its tensors."
+        if "module_error" in report.verification
+        else "These checks prove the writing. Both sides of them share the table that maps the "
+        "trainer's tensors, and the trainer's own code was not run on this checkpoint.",
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _gguf(checkpoint: Checkpoint) -> str:
+    sizes, settings, vocabulary = checkpoint.sizes, checkpoint.settings, checkpoint.vocabulary
+    obstacles = {
+        "it is a classifier": checkpoint.is_classifier,
+        "it does not come with GPT-2's vocabulary": not (vocabulary and vocabulary.is_gpt2),
+        "its MLP is not four times its width": sizes.n_inner != 4 * sizes.n_embd,
+        "its activation is not a GELU": canonical(settings.activation_function) not in GELU_FORMS,
+        "its attention is scaled differently": not settings.has_usual_attention_scale,
+    }
+    if reasons := [reason for reason, holds in obstacles.items() if holds]:
+        return f"llama.cpp cannot run this model as GGUF: {reasons[0]}."
+    return "llama.cpp's `convert_hf_to_gguf.py` can turn this folder into GGUF."
+
+
+def _bullets(lines: Sequence[str]) -> str:
+    return "\n".join(f"- {_as_text(line)}" for line in lines)
+
+
+def _as_text(line: str) -> str:
+    """Escape a line, so that file names, keys and labels cannot become markup."""
+    flat = "".join(character if character.isprintable() else " " for character in line).strip()
+    return re.sub(
+        r"[\\`*_\[\]<>&|~$!#@]|:(?=/)|^[-+=]|(?<=www)\.|(?<=^\d)[.)](?= )", r"\\\g<0>", flat
+    )

@@ -1,0 +1,67 @@
+"""A Checkpoint as transformers' config and model."""
+
+from collections.abc import Iterator, Mapping
+from logging import ERROR
+
+from torch import Tensor
+from transformers import (
+    GenerationConfig,
+    GPT2Config,
+    GPT2ForSequenceClassification,
+    GPT2LMHeadModel,
+)
+from transformers.utils import logging
+
+from hf_gpt2_port.errors import PortError, parsing, some
+from hf_gpt2_port.hf_folder.configs import generation_entries, model_entries
+from hf_gpt2_port.model.checkpoint import EMBEDDING, LM_HEAD, Checkpoint, stored_name
+from hf_gpt2_port.plumbing import host
+from hf_gpt2_port.plumbing.memory import on_meta_device
+
+Model = GPT2LMHeadModel | GPT2ForSequenceClassification
+
+
+@host.shared
+def quiet_transformers() -> Iterator[None]:
+    """Turn off the logs and progress bars of transformers."""
+    logger = logging.get_logger()
+    level = logger.level
+    logger.setLevel(ERROR)
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    yield
+    logging.set_tqdm_hook(hook)
+    logger.setLevel(level)
+
+
+def model_class(checkpoint: Checkpoint) -> type[Model]:
+    """Return the class of transformers that holds this model."""
+    return GPT2ForSequenceClassification if checkpoint.is_classifier else GPT2LMHeadModel
+
+
+def build_model(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Model:
+    """Load `tensors` into a stock model, uncopied, and refuse a missing or unexpected key."""
+    with host.patching, on_meta_device():
+        model = model_class(checkpoint)(GPT2Config(**model_entries(checkpoint)))
+    state = {stored_name(name): tensor for name, tensor in tensors.items()}
+    result = model.load_state_dict(state, strict=False, assign=True)
+    is_tied = checkpoint.head_name == EMBEDDING
+    missing = [key for key in result.missing_keys if not (is_tied and key == LM_HEAD)]
+    if missing or result.unexpected_keys:
+        raise PortError(
+            f"This version of transformers has other GPT-2 tensors than expected: "
+            f"{some([*missing, *result.unexpected_keys])}. Install one that setup.cfg allows."
+        )
+    with host.patching:  # from_pretrained, on another thread, turns tying off
+        model.tie_weights()
+    if not checkpoint.is_classifier:
+        model.generation_config = _generation_config(checkpoint)
+    model.train(False)
+    return model
+
+
+def _generation_config(checkpoint: Checkpoint) -> GenerationConfig:
+    with parsing(f"The generation config of {checkpoint.origin}", "one that transformers accepts"):
+        config = GenerationConfig(**generation_entries(checkpoint))
+        # As from_pretrained does. Otherwise saving refuses, say, a temperature with no do_sample.
+        config._original_object_hash = hash(config)
+    return config

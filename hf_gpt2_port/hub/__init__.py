@@ -1,0 +1,1 @@
+"""All that talks to the Hugging Face Hub, in both directions."""

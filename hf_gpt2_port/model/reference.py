@@ -1,0 +1,77 @@
+"""GPT-2's forward pass, written without transformers. It holds one weight at a time."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hf_gpt2_port.model.activations import ACTIVATIONS, canonical
+from hf_gpt2_port.model.checkpoint import EMBEDDING, Checkpoint
+from hf_gpt2_port.model.tensors import LazyTensor, cast, with_rows
+from hf_gpt2_port.plumbing import progress
+
+
+def hidden_states(
+    checkpoint: Checkpoint,
+    ids: Tensor,
+    dtype: torch.dtype = torch.float32,
+    head_counts: Sequence[int] | None = None,
+) -> Tensor:
+    """Compute the final norm's output. With `head_counts`, each row of `ids` has its own."""
+    settings, tensors = checkpoint.settings, checkpoint.tensors
+    activation = ACTIVATIONS[canonical(settings.activation_function)]
+    counts = head_counts or [checkpoint.n_head] * len(ids)
+
+    def parameters(layer: str) -> list[Tensor]:
+        return [cast(tensors[f"{layer}.{part}"].load(), dtype) for part in ("weight", "bias")]
+
+    def norm(x: Tensor, layer: str) -> Tensor:
+        weight, bias = parameters(layer)
+        return functional.layer_norm(x, x.shape[-1:], weight, bias, settings.layer_norm_epsilon)
+
+    def linear(x: Tensor, layer: str) -> Tensor:
+        weight, bias = parameters(layer)
+        return x @ weight + bias
+
+    def attend(qkv: Tensor, heads: int, block: int) -> Tensor:
+        query, key, value = qkv.unflatten(-1, (3, heads, -1)).permute(1, 2, 0, 3)
+        scores = query @ key.mT
+        if settings.scale_attn_weights:
+            scores /= math.sqrt(query.shape[-1])
+        if settings.scale_attn_by_inverse_layer_idx:
+            scores /= block + 1
+        weights = scores.masked_fill(future, -math.inf).softmax(-1)
+        return torch.matmul(weights, value).transpose(0, 1).flatten(1)
+
+    length = ids.shape[1]
+    future = torch.ones(length, length, dtype=torch.bool).triu(1)
+    positions = tensors["wpe.weight"].load()[:length]
+    x = _look_up(tensors[EMBEDDING], ids).to(dtype) + positions.to(dtype)
+    for block in progress.track(range(checkpoint.sizes.n_layer), "Running the model", "block"):
+        h = f"h.{block}"
+        qkv = linear(norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn")
+        mixed = [attend(row, heads, block) for row, heads in zip(qkv, counts, strict=True)]
+        x = x + linear(torch.stack(mixed), f"{h}.attn.c_proj")
+        x = x + linear(activation(linear(norm(x, f"{h}.ln_2"), f"{h}.mlp.c_fc")), f"{h}.mlp.c_proj")
+    return norm(x, "ln_f")
+
+
+def project(hidden: Tensor, head: LazyTensor) -> Tensor:
+    """Multiply hidden states by a head, a slab of its rows at a time."""
+    return torch.cat([hidden @ cast(slab, hidden.dtype).T for slab in head.slabs()], -1)
+
+
+def logits(checkpoint: Checkpoint, ids: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Compute the logits at every position."""
+    hidden = hidden_states(checkpoint, ids, dtype)
+    return project(hidden, checkpoint.tensors[checkpoint.head_name])
+
+
+def _look_up(embedding: LazyTensor, ids: Tensor) -> Tensor:
+    found = torch.zeros(*ids.shape, embedding.shape[1], dtype=embedding.dtype)
+    for rows, slab in with_rows(embedding.slabs()):
+        inside = (ids >= rows.start) & (ids < rows.stop)
+        found[inside] = slab[ids[inside] - rows.start]
+    return found

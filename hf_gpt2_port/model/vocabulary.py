@@ -1,0 +1,118 @@
+"""A tokenizer as plain data, so that reading one needs no transformers."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from hf_gpt2_port.errors import damaged
+from hf_gpt2_port.plumbing import limits
+
+BYTE_LEVEL = "byte-level BPE"
+CHARACTERS = "characters"
+END_OF_TEXT = "<|endoftext|>"
+GPT2_VOCAB_SIZE = 50257
+GPT2_TOKENS_SHA256 = "c5b6d0dd3a8e7a88e5ccd1053ee40e63047a280d04bc29e2f9340d847f013b90"
+# How byte-level BPE spells the byte 0xFF, which UTF-8 text never contains.
+IMPOSSIBLE_TOKEN = "\xff"
+SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A tokenizer of any kind."""
+
+    kind: str
+    origin: str  # a file's name or a Hub id, never a path
+    spec: Mapping[str, Any]  # the contents of tokenizer.json
+    # Entries for tokenizer_config.json: the special tokens by role, and the like.
+    options: Mapping[str, Any] = field(default_factory=dict)
+    # The trainer's own encoder, where that is a library other than `tokenizers`.
+    trainer_encode: Callable[[str], list[int]] | None = None
+    # Whether the user or the checkpoint itself named it, so that it cannot be a stray.
+    is_named: bool = False
+    # Rows past its end that were trained as tokens, though their names are lost.
+    nameless: int = 0
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        """The id of every token, added ones included."""
+        entries = self.spec["model"]["vocab"]
+        if isinstance(entries, list):  # Unigram has (piece, score) pairs
+            entries = {piece: number for number, (piece, _) in enumerate(entries)}
+        return {**entries, **{t["content"]: t["id"] for t in self.spec["added_tokens"]}}
+
+    @cached_property
+    def size(self) -> int:
+        """The number of rows that it needs. Placeholders at the end do not count."""
+        return 1 + max((n for token, n in self.ids.items() if token != placeholder(n)), default=-1)
+
+    @cached_property
+    def backend(self) -> Tokenizer:
+        """The tokenizers library's object for it."""
+        backend = Tokenizer.from_str(json.dumps(self.spec))
+        backend.encode_special_tokens = bool(self.options.get("split_special_tokens"))
+        return backend
+
+    @property
+    def is_gpt2(self) -> bool:
+        """Whether its first 50,257 tokens are those of OpenAI's GPT-2."""
+        tokens = sorted(self.ids, key=self.ids.__getitem__)[:GPT2_VOCAB_SIZE]
+        digest = hashlib.sha256(" ".join(tokens).encode()).hexdigest()
+        return self.kind == BYTE_LEVEL and digest == GPT2_TOKENS_SHA256
+
+    @property
+    def can_pad_itself(self) -> bool:
+        """Whether it is a tokenizer like the book's, which can be made to pad every text."""
+        return self.kind == BYTE_LEVEL and {END_OF_TEXT, IMPOSSIBLE_TOKEN} <= self.ids.keys()
+
+    def special_id(self, role: str) -> int | None:
+        """Return the id of the token with a role such as eos_token, if there is one."""
+        return self.ids.get(self.options.get(role) or "")
+
+    def encode(self, text: str) -> list[int]:
+        """Return the ids that the trainer would give a text."""
+        return self.trainer_encode(text) if self.trainer_encode else self.backend.encode(text).ids
+
+
+def placeholder(row: int) -> str:
+    """Name a row that has no token."""
+    return f"<|unused_{row}|>"
+
+
+def bpe_spec(
+    vocab: Mapping[str, int], merges: list[list[str]], *, model: Mapping[str, Any], **parts: Any
+) -> dict[str, Any]:
+    """Return the contents of a tokenizer.json for a BPE model with these other `parts`."""
+    empty = ("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor", "decoder")
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        **dict.fromkeys(empty),
+        **parts,
+        "model": {"type": "BPE", **model, "vocab": vocab, "merges": merges},
+    }
+
+
+def added_token(content: str, number: int, **flags: bool) -> dict[str, Any]:
+    """Return an entry for tokenizer.json's added_tokens, with all other flags off."""
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    return {"id": number, "content": content, **plain, **flags}
+
+
+def require_token_ids(file: object, ids: Mapping[Any, Any]) -> None:
+    """Refuse a table unless it gives each of some valid strings an id of its own."""
+    numbers = ids.values()
+    if not ids or not all(isinstance(t, str) and type(n) is int and n >= 0 for t, n in ids.items()):
+        raise damaged(file, "it is not a table from tokens to ids")
+    if len(set(numbers)) != len(ids):
+        raise damaged(file, "two tokens in it have the same id")
+    limits.enforce(file, "token ids", max(numbers), limits.AXIS_LENGTH)
+    try:
+        "".join(ids).encode()
+    except UnicodeEncodeError as error:
+        raise damaged(file, "a token in it is not valid Unicode") from error

@@ -1,0 +1,82 @@
+"""`convert`: any checkpoint to a verified Hugging Face folder."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from hf_gpt2_port.errors import UsageError, ask
+from hf_gpt2_port.hf_folder.card import starting_card, write_card
+from hf_gpt2_port.hf_folder.sampling import sample
+from hf_gpt2_port.hf_folder.usage import literal, usage
+from hf_gpt2_port.model.checkpoint import Checkpoint
+from hf_gpt2_port.operations.pipeline import Prepared, prepare
+from hf_gpt2_port.operations.session import writing
+from hf_gpt2_port.options import AnySource, ConvertOptions, LocalPath, UploadOptions, parse_size
+from hf_gpt2_port.plumbing import conversion_json
+from hf_gpt2_port.plumbing.arguments import checked
+from hf_gpt2_port.plumbing.paths import output_path
+from hf_gpt2_port.plumbing.staging import Stage
+from hf_gpt2_port.report import Report
+from hf_gpt2_port.transforms.classifiers import padding_questions
+
+
+@checked
+def convert(source: AnySource, output: LocalPath, **options: Unpack[ConvertOptions]) -> Report:
+    """Write `source` to the folder `output`, which appears only once it has been verified.
+
+    `source` is a path, "hf:org/name", "openai:124M", or a module, which is then also verified
+    against its own forward pass. docs/reference.md describes the options.
+    """
+    destination, upload = output_path(output), _planned_upload(options)
+    with writing(source, destination, options) as (session, stage):
+        card = starting_card(options, stage.scratch)
+        # Rename, transpose and pad.
+        prepared = prepare(session, for_transformers=True)
+        checkpoint = prepared.checkpoint
+        ask(padding_questions(checkpoint))
+        # Load into a stock model with strict=False, and save it.
+        _save(checkpoint, stage, options)
+        measured, answer = _verify_and_sample(prepared, stage, options.get("prompt"))
+        report = session.report(checkpoint, verification=measured, sample=answer)
+        write_card(card, checkpoint, report, stage.folder)
+        files = conversion_json.write_record(stage.folder, report.to_record())
+    url, example = upload(destination), usage(checkpoint, literal(destination))
+    return replace(report, output=str(destination), files=files, usage=example, url=url)
+
+
+# Imports are late from here on, so that a refusal waits for neither transformers nor the Hub.
+
+
+def _save(checkpoint: Checkpoint, stage: Stage, options: ConvertOptions) -> None:
+    from hf_gpt2_port.hf_folder.saving import save_folder
+
+    save_folder(checkpoint, stage.folder, parse_size(options.get("max_shard_size")))
+
+
+def _verify_and_sample(
+    prepared: Prepared, stage: Stage, prompt: str | None
+) -> tuple[dict[str, float], str | None]:
+    """Return what was measured on the saved folder, and its model's answer to `prompt`."""
+    from hf_gpt2_port.hf_folder.stock_model import quiet_transformers
+    from hf_gpt2_port.verification.written import verify_written
+
+    checkpoint = prepared.checkpoint
+    with quiet_transformers():
+        found = verify_written(checkpoint, prepared.exact, prepared.match, stage)
+        text = None if prompt is None else sample(checkpoint, found.model, found.tokenizer, prompt)
+    return found.measured, text
+
+
+def _planned_upload(options: ConvertOptions) -> Callable[[Path], str | None]:
+    """Check the repository before the slow work, and return what then uploads a folder to it."""
+    how: Any = {name: options.get(name) for name in UploadOptions.__annotations__}
+    if (repo_id := options.get("push_to_hub")) is None:
+        if any(how.values()):
+            raise UsageError("--public, --replace, --revision and --create-pr need --push-to-hub.")
+        return lambda folder: None
+    from hf_gpt2_port.hub.upload import Repository
+    from hf_gpt2_port.operations.push import push_converted
+
+    Repository(repo_id, how).check()
+    return lambda folder: push_converted(folder, repo_id, how, bool(options.get("progress")))

@@ -1,0 +1,27 @@
+"""`load`: the model that `convert` would write, in memory."""
+
+from typing import TYPE_CHECKING, Unpack
+
+from hf_gpt2_port.operations.pipeline import prepare
+from hf_gpt2_port.operations.session import reading
+from hf_gpt2_port.options import AnySource, ModelOptions
+from hf_gpt2_port.plumbing.arguments import checked
+
+if TYPE_CHECKING:
+    from hf_gpt2_port.hf_folder.stock_model import Model
+
+
+@checked
+def load(source: AnySource, **options: Unpack[ModelOptions]) -> "Model":
+    """Return a GPT2LMHeadModel or GPT2ForSequenceClassification in evaluation mode.
+
+    It owns its memory, so the source may change or go afterwards.
+    """
+    with reading(source, options) as session:
+        checkpoint = prepare(session, for_transformers=True, needs_tokenizer=False).checkpoint
+        from hf_gpt2_port.hf_folder.stock_model import build_model, quiet_transformers
+
+        dtype = checkpoint.dtype
+        tensors = {name: tensor.to(dtype).owned() for name, tensor in checkpoint.tensors.items()}
+        with quiet_transformers():
+            return build_model(checkpoint, tensors)

@@ -1,0 +1,78 @@
+"""The order of the steps from a source to a finished Checkpoint, for every operation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from hf_gpt2_port.containers.contents import torch_dtype
+from hf_gpt2_port.errors import ask
+from hf_gpt2_port.live.matching import Match, match_module
+from hf_gpt2_port.model.checkpoint import Checkpoint, Draft
+from hf_gpt2_port.operations.session import Session
+from hf_gpt2_port.options import CastOptions
+from hf_gpt2_port.sources.reading import noting_assumptions
+from hf_gpt2_port.sources.tokenizer_choice import require_tokenizer_to_extend, with_gpt2_tokenizer
+from hf_gpt2_port.transforms.classifiers import with_classifier_options
+from hf_gpt2_port.transforms.folds import fold
+from hf_gpt2_port.transforms.head_count import with_measured_head_count
+from hf_gpt2_port.transforms.padding import with_padding
+from hf_gpt2_port.transforms.values import require_finite, with_dtype
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A Checkpoint as it is to be used, and what it can be checked against."""
+
+    checkpoint: Checkpoint
+    exact: Checkpoint  # before any cast and padding
+    match: Match | None  # if the source is a live module
+
+
+def prepare(
+    session: Session,
+    *,
+    for_transformers: bool = False,
+    needs_tokenizer: bool = True,
+    amend: Callable[[Draft], Draft] = lambda draft: draft,
+) -> Prepared:
+    """Read, resolve, attach the tokenizer, cast and, `for_transformers`, pad.
+
+    Without `needs_tokenizer`, GPT-2's is not downloaded unless the model's config depends on it.
+    `amend` may answer the draft's questions from elsewhere.
+    """
+    options = session.options
+    draft = amend(session.read())  # the format's layout renames and transposes
+    ask(draft.questions)
+    draft, match = resolve(draft, session)
+    checkpoint = exact = draft.finished()
+    if needs_tokenizer or (for_transformers and exact.is_classifier):
+        checkpoint = with_gpt2_tokenizer(checkpoint, session.files, options)
+    if session.stage:
+        require_tokenizer_to_extend(checkpoint, options)
+    # The cast comes first, so that the padding is inert for the weights as they are stored.
+    checkpoint = with_dtype(checkpoint, _dtype(options))
+    if for_transformers:
+        checkpoint = with_padding(checkpoint, options.get("pad_vocab"), draft.default_padding)
+        checkpoint = with_classifier_options(checkpoint, options)
+    session.files.start_hashing()
+    return Prepared(checkpoint, exact, match)
+
+
+def resolve(draft: Draft, session: Session) -> tuple[Draft, Match | None]:
+    """Settle all that running or measuring can, and fold what GPT-2 lacks. The rest is asked."""
+    match = None
+    if isinstance(session.source, nn.Module):
+        require_finite(draft)
+        draft, match = match_module(session.source, draft, session.options)
+    folded = fold(noting_assumptions(draft))
+    require_finite(folded, _dtype(session.options))
+    if folded.n_head is None and not match:
+        folded = with_measured_head_count(folded, draft)
+    return folded, match
+
+
+def _dtype(options: CastOptions) -> torch.dtype | None:
+    dtype = options.get("dtype")
+    return torch_dtype(dtype.removeprefix("torch.")) if isinstance(dtype, str) else dtype

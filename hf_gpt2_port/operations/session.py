@@ -1,0 +1,132 @@
+"""What surrounds the steps of every operation: its source's files, and the stage for its output."""
+
+import gc
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from hf_gpt2_port.containers.source_files import SourceFiles
+from hf_gpt2_port.errors import CheckpointError, PortError
+from hf_gpt2_port.model.checkpoint import EMBEDDING, BaseCheckpoint, Draft
+from hf_gpt2_port.model.tensors import dtype_name
+from hf_gpt2_port.model.vocabulary import Vocabulary
+from hf_gpt2_port.options import AnySource, ExportOptions, ModelOptions, ReadOptions, answers
+from hf_gpt2_port.plumbing import progress
+from hf_gpt2_port.plumbing.hashing import Hasher
+from hf_gpt2_port.plumbing.memory import reusing_memory
+from hf_gpt2_port.plumbing.staging import Stage, staged
+from hf_gpt2_port.report import Report
+from hf_gpt2_port.sources.addresses import local_path
+from hf_gpt2_port.sources.reading import read_source
+
+
+@dataclass(frozen=True)
+class Session:
+    """One call's source and options, and the files that it has read."""
+
+    source: AnySource
+    options: ModelOptions
+    files: SourceFiles
+    stage: Stage | None  # if there is an output
+
+    def read(self) -> Draft:
+        """Read the source, and make sure that the output would replace none of its files."""
+        draft = read_source(self.source, self.files, self.options)
+        if self.stage:
+            self.stage.require_free(self.files.paths)
+        return draft
+
+    def report(self, checkpoint: BaseCheckpoint, **results: Any) -> Report:
+        """Describe a model, where it came from, and the `results` of working on it."""
+        notes = checkpoint.notes
+        model = checkpoint.architecture | {
+            "task": "text-classification" if checkpoint.is_classifier else "text-generation",
+            "labels": list(checkpoint.config.get("id2label", {}).values()) or None,
+            "tied": checkpoint.head_name == EMBEDDING,
+            "lora_scale": checkpoint.lora_scale,
+            "padded_length": checkpoint.padded_length,
+            "dtype": dtype_name(checkpoint.dtype),
+            "parameters": sum(math.prod(t.shape) for t in checkpoint.tensors.values()),
+        }
+        return Report(
+            checkpoint.format,
+            model,
+            _described(checkpoint.vocabulary) if checkpoint.vocabulary else None,
+            steps=list(notes.steps),
+            dropped=list(notes.dropped),
+            assumptions=list(notes.assumptions),
+            limits=list(notes.limits),
+            notices=list(notes.notices),
+            source=self.files.as_given(checkpoint.origin),
+            source_files=self.files.describe(),
+            answers=answers(self.options) if self.stage else {},
+            **results,
+        )
+
+
+@contextmanager
+def reading(
+    source: AnySource, options: ReadOptions, stage: Stage | None = None
+) -> Iterator[Session]:
+    """Open a session, which fails at its end if a file that it read has changed meanwhile."""
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        enter(progress.showing(bool(options.get("progress"))))
+        enter(torch.no_grad())
+        enter(torch.autocast("cpu", enabled=False))
+        enter(reusing_memory())
+        if torch.get_default_device().type != "cpu":
+            enter(torch.device("cpu"))
+        if stage:
+            files = SourceFiles(stage.scratch, enter(closing(Hasher())))
+        else:
+            files = SourceFiles(Path(enter(tempfile.TemporaryDirectory(prefix="gpt2-port-"))))
+        with _explaining_errors(files, stage):
+            try:
+                yield Session(source, cast(ModelOptions, options), files, stage)
+            except PortError:
+                files.require_unchanged()  # if one has changed, that is the real cause
+                raise
+            files.require_unchanged()
+
+
+@contextmanager
+def writing(
+    source: AnySource, output: Path, options: ExportOptions, *, is_file: bool = False
+) -> Iterator[tuple[Session, Stage]]:
+    """Open a session with a stage, whose folder becomes the output if the block ends well."""
+    named = map(local_path, (source, options.get("tokenizer"), options.get("card")))
+    overwrite = bool(options.get("overwrite"))
+    with staged(output, filter(None, named), overwrite=overwrite, is_file=is_file) as stage:
+        with reading(source, options, stage) as session:
+            yield session, stage
+        if os.name == "nt":  # Windows cannot rename a folder while a file in it is mapped
+            gc.collect()
+        stage.place()
+
+
+def _described(vocabulary: Vocabulary) -> dict[str, Any]:
+    return {"kind": vocabulary.kind, "origin": vocabulary.origin, "tokens": vocabulary.size}
+
+
+@contextmanager
+def _explaining_errors(files: SourceFiles, stage: Stage | None) -> Iterator[None]:
+    try:
+        yield
+    except PortError as error:
+        error.args = (files.as_given(str(error)),)
+        raise
+    except OSError as error:
+        if stage and (not error.filename or Path(error.filename).is_relative_to(stage.work)):
+            raise  # trouble with the output, which its stage reports
+        raise CheckpointError(
+            f"Could not use {error.filename or 'the source'}: {error.strerror or error}. "
+            "Check its permissions and the disk."
+        ) from error

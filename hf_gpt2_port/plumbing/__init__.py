@@ -1,0 +1,1 @@
+"""What knows nothing of GPT-2: staging, locks, progress, threads, memory and limits."""

@@ -1,0 +1,53 @@
+"""Paths as users type them, the files next to one, and the plain ways to open a file."""
+
+import json
+import mmap
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from hf_gpt2_port.errors import UsageError
+
+# The names of files and folders that are never part of a checkpoint.
+IRRELEVANT = re.compile(r"\..*|__MACOSX|__pycache__|node_modules|site-packages|lost\+found")
+
+
+def beside(path: Path, name: str) -> Path | None:
+    """Find the file `name` in the folder of `path` or, if that is a link, of what it leads to."""
+    places = (path.parent / name, path.resolve().parent / name)
+    return next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113
+
+
+def homes(path: Path) -> list[Path]:
+    """Return the real folder of `path` and, if it is a link, of the file that it leads to."""
+    return list(dict.fromkeys([path.parent.resolve(), path.resolve().parent]))
+
+
+def stamp(path: Path) -> tuple[int, int, int]:
+    """Return what changes whenever the file is written to or replaced."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Return a path with its ~ expanded."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path's own raises on an unknown ~name)
+
+
+def output_path(path: str | os.PathLike[str]) -> Path:
+    """Return a path to write to, and refuse an empty one."""
+    if not os.fspath(path):  # an unset shell variable must not mean the current folder
+        raise UsageError("The output path is empty. Give a folder, or . for the current one.")
+    return user_path(path)
+
+
+def write_json(path: Path, value: Any, indent: int | None = None) -> None:
+    """Write a JSON file that is the same on every system."""
+    path.write_text(json.dumps(value, indent=indent) + "\n", encoding="utf-8", newline="\n")
+
+
+def map_file(path: Path) -> mmap.mmap:
+    """Map a whole file, read-only."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -1,1 +1,0 @@
-"""Uploading a folder to the Hugging Face Hub."""

@@ -1,0 +1,125 @@
+"""Decide, from contents alone, which format a source is in."""
+
+import re
+
+from hf_gpt2_port.errors import (
+    MERGE_IT,
+    RUN_IT,
+    CheckpointError,
+    grouped,
+    not_gpt2,
+    some,
+    unsupported,
+)
+from hf_gpt2_port.formats import plugins
+from hf_gpt2_port.formats.huggingface import hf_config
+from hf_gpt2_port.formats.huggingface.folder import RUN_FILES
+from hf_gpt2_port.formats.registry import all_formats, loaded, named
+from hf_gpt2_port.formats.toolkit.accounting import RENAME_IT, native_names
+from hf_gpt2_port.formats.toolkit.format import Format
+from hf_gpt2_port.formats.toolkit.layout import best_fit
+from hf_gpt2_port.formats.toolkit.source import Source
+
+FOREIGN_TENSORS = {
+    r"token_?type_embeddings|(^|[./])pooler[./]|attention[./]self[./]query": "the layers of BERT",
+    r"self_attn\.o_proj|layers\.\d+\.attention\.wq": "the layers of Llama",
+    r"attn\.attention\.[qkv]_proj": "the layers of GPT-Neo",
+    r"(^|\.)(gpt_neox|embed_in)\.": "the layers of GPT-NeoX",
+    r"(^|\.)tokens_embed\.": "the post-norm layers of the first GPT",
+    r"EncDecAttention|inter_attention|crossattention": "cross-attention, as in T5",
+    r"rotary|(^|[._])rope([._]|$)|inv_freq|freqs_cis": "rotary positions",
+    r"(?i)rms_?(norm|_\d)": "RMSNorm",
+    r"gate_proj|\.c_fc2\.|\.w3\.|\.fc3\.": "a gated MLP",
+    r"\.experts\.": "a mixture of experts",
+}
+OTHER_HEADS = {
+    "classifier.weight": "a token-classification model",
+    "qa_outputs.weight": "a question-answering model",
+}
+
+
+def detect(source: Source) -> Format:
+    """Return the format that the user names, or else the only one that recognises the source."""
+    _refuse_other_architectures(source)
+    source.notices.extend(loaded()[1].values())
+    if name := source.options.get("format"):
+        return named(name)
+    claiming = claimants(source)
+    if not claiming:
+        raise CheckpointError("\n  ".join([_unrecognised(source), *dict.fromkeys(source.notices)]))
+    choices = " or ".join(f"--format {format.name}" for format in claiming)
+    if len(claiming) > 1 and any(format.package for format in claiming):
+        raise CheckpointError(f"{source.origin} fits several formats. Pass {choices}.")
+    # Those of ours that tie differ only in their GELU, so being told that, or a run, settles it.
+    if (
+        len(claiming) == 1
+        or source.options.get("activation")
+        or source.is_renamed
+        or not source.path
+    ):
+        return claiming[0]
+    raise CheckpointError(
+        f"{source.origin} does not show which trainer wrote it, and the candidates do not "
+        f"all compute the same GELU. If it is one of them, unchanged, pass {choices}. If only "
+        f"the activation may differ, pass --activation.\n  Otherwise: {RUN_IT}"
+    )
+
+
+def claimants(source: Source) -> list[Format]:
+    """List the formats that recognise a source. A plugin that fails to tell is passed over."""
+    claiming = []
+    for format in all_formats():
+        try:
+            claiming += [format] if format.recognises(source) else []
+        except Exception as error:
+            if format.package is None:
+                raise
+            source.notices.append(plugins.failure(format.name, format.package, "failed", error))
+    return claiming
+
+
+def _refuse_other_architectures(source: Source) -> None:
+    # The config first: some architectures have GPT-2's very names.
+    name = source.path.name if source.path else ""
+    if any(re.fullmatch(pattern, name) for pattern in RUN_FILES.patterns):
+        hf_config.require_gpt2(source, hf_config.read_config(source))
+    for pattern, seen in FOREIGN_TENSORS.items():
+        if key := next(filter(re.compile(pattern).search, source.tensors), None):
+            raise not_gpt2(source.origin, f"{seen} ({key})")
+    for ending, kind in OTHER_HEADS.items():
+        key = next((key for key in source.tensors if f".{key}".endswith(f".{ending}")), None)
+        if key and named("transformers").recognises(source):
+            advice = "Only language models and transformers' sequence classifiers convert."
+            raise unsupported(source.origin, f"{kind}, by its head ({key})", advice)
+    if source.tensors and all("lora" in key.lower() for key in source.tensors):
+        raise CheckpointError(f"{source.origin} is a LoRA adapter, with no base model. {MERGE_IT}")
+    if source.beside("common.pt") and source.beside("metadata.json"):
+        raise distributed(source.origin)
+
+
+def distributed(origin: object) -> CheckpointError:
+    """Make the error for a sharded distributed checkpoint."""
+    return unsupported(
+        origin, "a sharded distributed checkpoint", "Consolidate it into one file with its trainer."
+    )
+
+
+def _unrecognised(source: Source) -> str:
+    if not source.tensors:
+        entries = some(list(source.state.beside)) or "nothing"
+        advice = "Pass the file with the model's weights."
+        return f"{source.origin} holds no tensors, only {entries}. {advice}"
+    fits = {f.name: best_fit(f.layouts, source.tensors) for f in all_formats() if f.layouts}
+    nearest = max(fits, key=lambda name: fits[name].matches)
+    spelled = native_names(fits[nearest], source.tensors).values()
+    expected = dict.fromkeys(key for keys in spelled for key in keys)
+    unfit = grouped(key for key in source.tensors if key not in expected)
+    advice = MERGE_IT if any(".lora_" in key for key in source.tensors) else RENAME_IT
+    if not fits[nearest].matches:
+        return f"{source.origin} is in no known format. Its keys are {unfit}.\n  {advice}"
+    return (
+        f"{source.origin} is in no known format. The nearest is {nearest}.\n"
+        f"  Keys that do not fit it: {unfit}\n"
+        f"  Keys that it would need: {grouped(k for k in expected if k not in source.tensors)}\n"
+        f"  {advice}"
+    )

@@ -1,1 +1,0 @@
-"""Writers for the trainers' formats. Each runs its format's layout backwards."""

@@ -1,0 +1,193 @@
+"""The tokenizer files of a Hugging Face folder, from 2019 on, with their added tokens."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from hf_gpt2_port.containers.source_files import SourceFiles
+from hf_gpt2_port.errors import REPLACE_IT, damaged, parsing, unsupported
+from hf_gpt2_port.model.vocabulary import (
+    BYTE_LEVEL,
+    CHARACTERS,
+    END_OF_TEXT,
+    SPECIAL_ROLES,
+    Vocabulary,
+    added_token,
+    require_token_ids,
+)
+from hf_gpt2_port.plumbing.paths import beside
+from hf_gpt2_port.tokenization.byte_level import HF_NAMES, find_byte_level, with_prefix_space
+from hf_gpt2_port.tokenization.self_padding import config_without_padding, spec_without_padding
+
+CHAT_TEMPLATES = "additional_chat_templates"
+FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# The entries of tokenizer_config.json that transformers acts on. Others may hold paths or secrets.
+CARRIED: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("add_prefix_space", "split_special_tokens"), (bool,)),
+    **dict.fromkeys(("clean_up_tokenization_spaces", "sanitize_control_tokens"), (bool,)),
+    **dict.fromkeys(("padding_side", "truncation_side"), (str,)),
+    **dict.fromkeys(("model_input_names", "chat_control_tokens"), (list,)),
+    "chat_template": (str, list),
+    "model_max_length": (int,),
+    "response_template": (str, dict),
+}
+# bos_token and its kin, and any that a model names itself, such as user_token.
+ROLE = re.compile(r"(?!(add|use|hf|auth|access|api|hub)_)\w+_token")
+BYTE_LEVEL_CLASSES = re.compile(r"(GPT2|PreTrained|CodeGen)Tokenizer(Fast)?|TokenizersBackend")
+
+
+def find_pretrained(near: Path, files: SourceFiles) -> Vocabulary | None:
+    """Read the tokenizer that transformers would load from the files beside `near`."""
+
+    def side(name: str) -> dict[str, Any]:
+        return files.json(path) if (path := beside(near, name)) else {}
+
+    whole = beside(near, "tokenizer.json")
+    vocabulary = (
+        read_tokenizer_json(whole, files) if whole else find_byte_level(near, HF_NAMES, files)
+    )
+    if vocabulary is None:
+        return None
+    config = side("tokenizer_config.json")
+    _require_stock(near.parent / "tokenizer_config.json", config, is_whole=bool(whole))
+    roles = side("special_tokens_map.json")  # newer folders have its contents in the config
+    config = roles | config if "added_tokens_decoder" in config else config | roles
+    config = config_without_padding(config) | _chat_templates(near, files)
+    config.setdefault("model_max_length", config.get("max_len"))
+    numbered = beside(near, "special_tokens.txt")
+    lines = files.text(numbered).split("\n") if numbered and numbered.stat().st_size else []
+    with parsing(near.parent / "tokenizer_config.json", "a valid tokenizer configuration"):
+        vocabulary = _with_added_tokens(vocabulary, config, side("added_tokens.json"), lines)
+        require_token_ids(near.parent / "added_tokens.json", vocabulary.ids)
+        # A tokenizer.json has its own rule for these.
+        ends = [r for r in ("bos_token", "eos_token") if config.get(f"add_{r}") and not whole]
+        return _with_ends(vocabulary, ends)
+
+
+def read_tokenizer_json(path: Path, files: SourceFiles) -> Vocabulary:
+    """Read a tokenizer.json by itself."""
+    with parsing(path, "a tokenizer.json of the tokenizers library"):
+        # Through the library, which checks it and brings older spellings up to date.
+        spec = json.loads(Tokenizer.from_str(json.dumps(files.json(path))).to_str())
+    padding = spec["padding"]
+    spec |= {"truncation": None, "padding": None}  # left over from the last call before saving
+    spec = spec_without_padding(spec)
+    vocabulary = Vocabulary(_kind(spec), path.name, spec)
+    require_token_ids(path, vocabulary.ids)
+    roles = SPECIAL_ROLES[:3] if END_OF_TEXT in vocabulary.ids else ()
+    options = dict.fromkeys(roles, END_OF_TEXT)
+    if padding and padding["pad_token"] in vocabulary.ids:  # transformers takes these from there
+        options |= {"pad_token": padding["pad_token"], "padding_side": padding["direction"].lower()}
+    return replace(vocabulary, options=options)
+
+
+def _require_stock(path: Path, config: dict[str, Any], *, is_whole: bool) -> None:
+    """Refuse files whose rules are in a class's code, where GPT-2's would give other ids."""
+    name = str(config.get("tokenizer_class") or "GPT2Tokenizer")
+    if config.get("auto_map") or not (is_whole or BYTE_LEVEL_CLASSES.fullmatch(name)):
+        raise unsupported(path, f"for a tokenizer of the class {name[:80]}", REPLACE_IT)
+
+
+def _chat_templates(near: Path, files: SourceFiles) -> dict[str, Any]:
+    paths = {path.stem: path for path in sorted(near.parent.glob(f"{CHAT_TEMPLATES}/*.jinja"))}
+    if default := beside(near, "chat_template.jinja"):
+        paths = {"default": default} | paths
+    named = [{"name": name, "template": files.text(path)} for name, path in paths.items()]
+    if list(paths) == ["default"]:
+        return {"chat_template": named[0]["template"]}
+    return {"chat_template": named} if named else {}
+
+
+def _kind(spec: dict[str, Any]) -> str:
+    model = spec["model"]
+    splitter, finisher = (spec[stage] or {} for stage in ("pre_tokenizer", "post_processor"))
+    if model["type"] != "BPE" or spec["normalizer"] or model["ignore_merges"]:
+        return str(model["type"])
+    adds_tokens = finisher.get("type") not in (None, "ByteLevel") and finisher.get(
+        "special_tokens", True
+    )
+    if splitter.get("type") == "ByteLevel" and splitter["use_regex"] and not adds_tokens:
+        return BYTE_LEVEL
+    return "BPE" if splitter or finisher or model["merges"] else CHARACTERS
+
+
+def _with_added_tokens(
+    vocabulary: Vocabulary, config: dict[str, Any], numbered: dict[str, Any], lines: list[str]
+) -> Vocabulary:
+    ids = dict(vocabulary.ids)
+    added = {token["content"]: token for token in vocabulary.spec["added_tokens"]}
+
+    def add(content: str, number: int | None = None, **flags: bool) -> None:
+        number = ids.get(content, max(ids.values()) + 1) if number is None else number
+        if ids.setdefault(content, number) != number:
+            raise damaged(vocabulary.origin, f"{content!r} has two ids in the tokenizer's files")
+        added[content] = added.get(content, added_token(content, number)) | flags
+
+    for content, number in numbered.items():
+        add(content, number)
+    for number, token in (config.get("added_tokens_decoder") or {}).items():
+        add(token["content"], int(number), **{f: bool(token[f]) for f in FLAGS if f in token})
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+    named = {**(extra if isinstance(extra, dict) else {}), **config}
+    named = {k: v for k, v in named.items() if ROLE.fullmatch(k) and not isinstance(v, bool)}
+    options = {**vocabulary.options, **{role: _text(token) for role, token in named.items()}}
+    if isinstance(extra, dict):
+        extra = [*(config.get("additional_special_tokens") or []), *extra.values()]
+    for token in (*named.values(), *extra):
+        if isinstance(token, dict) and "added_tokens_decoder" not in config and _text(token):
+            add(token["content"], **{f: bool(token[f]) for f in FLAGS if f in token})
+    extra = [_text(token) for token in extra]
+    roles = (token for role, token in options.items() if ROLE.fullmatch(role))
+    for content in filter(None, (*lines, *roles, *extra)):
+        add(content, special=True)
+
+    options |= {
+        key: config[key] for key, kinds in CARRIED.items() if type(config.get(key)) in kinds
+    }
+    if options.get("model_max_length", 1) < 1:
+        del options["model_max_length"]
+    if extra := list(filter(None, extra)):
+        options["additional_special_tokens"] = extra
+    # The library numbers added tokens afresh unless the model has them too.
+    spec = {**vocabulary.spec, "added_tokens": sorted(added.values(), key=lambda t: t["id"])}
+    if isinstance(spec["model"]["vocab"], dict):
+        spec["model"] = spec["model"] | {"vocab": ids}
+    return replace(vocabulary, spec=spec, options=options)
+
+
+def _with_ends(vocabulary: Vocabulary, roles: list[str]) -> Vocabulary:
+    """Apply the prefix space, and put the tokens of `roles` around every text."""
+    if vocabulary.kind != BYTE_LEVEL:
+        return vocabulary
+    own = vocabulary.spec["pre_tokenizer"]["add_prefix_space"]
+    vocabulary = with_prefix_space(vocabulary, vocabulary.options.get("add_prefix_space", own))
+    tokens = {role: token for role in roles if (token := vocabulary.options.get(role))}
+    if not tokens:
+        return vocabulary
+
+    def around(text: str, type_id: int) -> list[dict[str, Any]]:
+        parts = [tokens.get("bos_token"), text, tokens.get("eos_token")]
+        kinds = ("SpecialToken", "Sequence", "SpecialToken")
+        return [{k: {"id": p, "type_id": type_id}} for k, p in zip(kinds, parts, strict=True) if p]
+
+    template = {
+        "type": "TemplateProcessing",
+        "single": around("A", 0),
+        "pair": around("A", 0) + around("B", 1),
+        "special_tokens": {
+            token: {"id": token, "ids": [vocabulary.ids[token]], "tokens": [token]}
+            for token in tokens.values()
+        },
+    }
+    return replace(vocabulary, kind="BPE", spec={**vocabulary.spec, "post_processor": template})
+
+
+def _text(token: Any) -> str | None:
+    content = token["content"] if isinstance(token, dict) else token
+    if content is not None and not isinstance(content, str):
+        raise ValueError("a special token is not a string")
+    return content or None
