@@ -130,7 +130,7 @@ class ReadOptions(DownloadOptions, total=False):
         NoFlag("the weights alone"),
     ]
     extra_tokens: Annotated[
-        Texts, Flag("TOKEN", "trained rows past the tokenizer's end", nargs="+", action="extend")
+        Texts, Flag("TOKEN", "names for rows past the tokenizer's end", nargs="+", action="extend")
     ]
     rename: Annotated[
         Sequence[str] | None,

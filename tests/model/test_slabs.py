@@ -48,7 +48,7 @@ def test_verify_sees_the_smallest_change_in_any_row(row, out):
         hf_gpt2_port.verify(source, out)
 
 
-@for_cases("transformer-lm", "scratch-lora", "megatron-tp2-pp2", "hf-flax")
+@for_cases("transformer-lm", "scratch-fast", "megatron-tp2-pp2", "hf-flax")
 def test_matrices_that_are_transposed_in_several_strips_give_the_trainers_logits(
     case, out, monkeypatch
 ):

@@ -13,6 +13,7 @@ from hf_gpt2_port.formats.toolkit.masks import CAUSAL_MASKS
 from hf_gpt2_port.formats.toolkit.records import Record, Schema
 from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.model.checkpoint import Checkpoint, Draft
+from hf_gpt2_port.model.tensors import LazyTensor
 
 __all__ = [
     "CAUSAL_MASKS",
@@ -22,6 +23,7 @@ __all__ = [
     "Export",
     "Format",
     "Layout",
+    "LazyTensor",
     "Record",
     "RunFiles",
     "Schema",
