@@ -232,3 +232,11 @@ def test_an_empty_special_token_is_none(tmp_path, out):
     source = CASES["hf-flax"].copy(tmp_path / "in")
     edit_json(source / "special_tokens_map.json", pad_token="", additional_special_tokens=[None])
     assert hf_gpt2_port.convert(source, out).tokenizer["tokens"] == 401
+
+
+@pytest.mark.parametrize(("recorded", "written"), [([], None), ([3], 3)])
+@pytest.mark.parametrize("key", ["bos_token_id", "pad_token_id"])
+def test_a_list_where_transformers_takes_one_id(key, recorded, written, tmp_path):
+    gpt2().save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", **{key: recorded})
+    assert getattr(hf_gpt2_port.load(tmp_path).config, key) == written

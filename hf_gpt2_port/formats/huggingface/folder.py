@@ -12,7 +12,7 @@ from hf_gpt2_port.formats.huggingface import hf_config
 from hf_gpt2_port.formats.toolkit import Format, Layout, Record, RunFiles, Source, if_gpt2_rows
 from hf_gpt2_port.formats.toolkit.accounting import import_tensors
 from hf_gpt2_port.hf_folder.names import WEIGHT_FILES
-from hf_gpt2_port.model.checkpoint import SCORE, Draft
+from hf_gpt2_port.model.checkpoint import SCORE, Draft, as_list
 from hf_gpt2_port.model.vocabulary import Vocabulary
 from hf_gpt2_port.tokenization.hf_files import find_pretrained
 from hf_gpt2_port.tokenization.self_padding import PAD_TOKEN
@@ -136,10 +136,9 @@ def _as_it_was_padded(draft: Draft, source: Source) -> Draft:
 
 def _token_ids(values: Mapping[str, Any], rows: int) -> dict[str, Any]:
     """Return the special ids that are in range. Old configs keep 50256 whatever the size."""
-
-    def is_valid(value: Any) -> bool:
-        return all(
-            type(n) is int and 0 <= n < rows for n in (value if type(value) is list else [value])
-        )
-
-    return {key: values[key] for key in TOKEN_IDS if is_valid(values.get(key))}
+    found = {}
+    for key in TOKEN_IDS:
+        ids = as_list(values.get(key))
+        if ids and all(type(n) is int and 0 <= n < rows for n in ids):
+            found[key] = values[key] if key == "eos_token_id" else ids[0]  # only it may be a list
+    return found
