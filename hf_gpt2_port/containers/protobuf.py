@@ -30,9 +30,9 @@ class Message:
             raise ValueError(f"field {number} is not a number")
         return value
 
-    def raw(self, number: int, default: bytes = b"") -> bytes:
+    def raw(self, number: int) -> bytes:
         """Return a field's bytes."""
-        value = (self._fields[number] or [default])[-1]
+        value = (self._fields[number] or [b""])[-1]
         if not isinstance(value, bytes):
             raise ValueError(f"field {number} is not a string")
         return value

@@ -3,7 +3,6 @@
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.errors import not_gpt2, unsupported
 from hf_gpt2_port.formats.toolkit import Format, Layout, Record, RunFiles, Schema, Source, Step
-from hf_gpt2_port.formats.toolkit.accounting import import_tensors
 from hf_gpt2_port.formats.toolkit.settings import with_head_count
 from hf_gpt2_port.model.checkpoint import DROPOUTS, Draft
 from hf_gpt2_port.model.tensors import LazyTensor
@@ -63,7 +62,7 @@ def _read(source: Source) -> Draft:
         raise unsupported(
             source.origin, "a sharded keras-hub preset", "Save it with max_shard_size=None."
         )
-    draft = import_tensors(source.origin, source.tensors, [LAYOUT])
+    draft = FORMAT.read_tables(source)
     heads = next(t.shape[1] for k, t in source.tensors.items() if k.endswith("query_dense/vars/0"))
     return with_head_count(draft, heads, f"The kernels have {heads} heads")
 
@@ -79,7 +78,7 @@ def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
     return with_prefix_space(found, config.get("add_prefix_space") is True) if found else None
 
 
-FORMAT = Format(
+FORMAT: Format = Format(
     "keras-hub",
     [LAYOUT],
     read=_read,

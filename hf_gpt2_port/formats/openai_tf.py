@@ -53,9 +53,9 @@ LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 
 
 def _records(source: Source) -> list[Record]:
-    path = _transformer_lm_params(source)
-    own = source.file_record("hparams.json", SCHEMA)
-    return params_records(source, path, SCHEMA) if path else [own]
+    if path := _transformer_lm_params(source):
+        return params_records(source, path, SCHEMA)
+    return [source.file_record("hparams.json", SCHEMA)]
 
 
 def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:

@@ -68,6 +68,9 @@ def _read(source: Source) -> Draft:
     base, updates = _split_lora(source)
     layouts = CLASSIFIER_LAYOUTS if _is_classifier(base) else LAYOUTS
     draft = import_tensors(source.origin, base, layouts, needs_head=True)
+    draft = replace(draft, reads_padding=draft.is_classifier)
+    if not updates:
+        return draft
     zeros = {key: LazyTensor.zeros(t.shape, t.dtype) for key, t in base.items()}
     fit = best_fit(layouts, base)
     adapted = {
@@ -75,7 +78,7 @@ def _read(source: Source) -> Draft:
         for name in draft.tensors
         if updates.keys() & (keys := [fit.prefix + k for k in fit.layout.native_names(name)])
     }
-    return replace(draft, unfolded={**draft.unfolded, **adapted}, reads_padding=draft.is_classifier)
+    return replace(draft, unfolded={**draft.unfolded, **adapted})
 
 
 def _records(source: Source) -> list[Record]:

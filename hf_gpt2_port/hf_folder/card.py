@@ -31,7 +31,7 @@ HEADINGS = {
 
 
 def starting_card(options: CardOptions, scratch: Path) -> ModelCard:
-    """Read before the slow work, so that a bad file fails at once."""
+    """Return the user's card, or a blank one, with the metadata that the options give."""
     text = "# GPT-2\n"
     if given_card := options.get("card"):
         path = user_path(given_card)

@@ -11,7 +11,6 @@ from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import VerificationError
 from hf_gpt2_port.formats.toolkit.settings import apply_recorded
-from hf_gpt2_port.model import probes
 from hf_gpt2_port.model.checkpoint import GPT2_REPOSITORY, Checkpoint, Draft
 from hf_gpt2_port.operations.pipeline import prepare
 from hf_gpt2_port.operations.session import reading
@@ -49,8 +48,7 @@ def verify(
 
         with quiet_transformers():
             checkpoint = with_the_folders_choices(checkpoint, stored, load_config(path))
-            expected = probes.expect(checkpoint)
-            findings = check_folder(checkpoint, path, stored, expected, every_token=True)
+            findings = check_folder(checkpoint, path, stored, every_token=True)
         # Where we wrote a tokenizer, a gap means that something has changed since.
         if findings.problems or (findings.gaps and written.get("tokenizer")):
             headline = f"{folder} does not match {checkpoint.origin}:"

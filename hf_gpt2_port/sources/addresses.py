@@ -18,9 +18,10 @@ def local_path(address: object) -> Path | None:
 def obtain(
     address: PathLike, files: SourceFiles, base_url: str | None, *, weights: bool = True
 ) -> Obtained:
-    """Download it if need be. The imports are here because HTTP clients are slow to load."""
+    """Return where an address's files are, and download them if need be."""
     if path := local_path(address):
         return Obtained(path)
+    # Imported late, because HTTP clients are slow to load.
     if str(address).startswith("hf:"):
         from hf_gpt2_port.sources.hub_choice import download_source
 

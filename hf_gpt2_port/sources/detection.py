@@ -51,12 +51,8 @@ def detect(source: Source) -> Format:
     if len(claiming) > 1 and any(format.package for format in claiming):
         raise CheckpointError(f"{source.origin} fits several formats. Pass {choices}.")
     # Those of ours that tie differ only in their GELU, so being told that, or a run, settles it.
-    if (
-        len(claiming) == 1
-        or source.options.get("activation")
-        or source.is_renamed
-        or not source.path
-    ):
+    is_settled = source.options.get("activation") or source.is_renamed or not source.path
+    if len(claiming) == 1 or is_settled:
         return claiming[0]
     raise CheckpointError(
         f"{source.origin} does not show which trainer wrote it, and the candidates do not "

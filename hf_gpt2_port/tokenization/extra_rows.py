@@ -40,12 +40,13 @@ def with_extra_rows(checkpoint: AnyCheckpoint, names: list[str]) -> AnyCheckpoin
         checkpoint = _unsuppressed(checkpoint, range(first, first + len(names)))
         checkpoint = checkpoint.noting("steps", f"named {len(names):,} rows by --extra-tokens")
     if nameless := end - vocabulary.size:
+        vocabulary = replace(vocabulary, nameless=nameless)
         checkpoint = checkpoint.noting(
             "limits",
             f"{nameless:,} rows past the tokenizer's end look like trained tokens, so they stay in "
             f"use, from {placeholder(vocabulary.size)} on; --extra-tokens names them",
         )
-    return replace(checkpoint, vocabulary=replace(vocabulary, nameless=nameless))
+    return replace(checkpoint, vocabulary=vocabulary)
 
 
 def is_rounded_up(tokens: int, rows: int) -> bool:

@@ -44,11 +44,15 @@ def check_folder(
     checkpoint: Checkpoint,
     folder: Path,
     stored: Mapping[str, LazyTensor],
-    expected: probes.Expected,
     *,
+    exact: Checkpoint | None = None,
     every_token: bool = False,
 ) -> Findings:
-    """Compare a folder's tensors, settings, outputs, padding and tokenizer with a Checkpoint."""
+    """Compare a folder's tensors, settings, outputs, padding and tokenizer with a Checkpoint.
+
+    With `exact`, the model before any cast and padding, it also measures what the cast costs.
+    """
+    expected = probes.expect(checkpoint, exact)
     config, generation = load_config(folder), _load_generation_config(folder)
     problems = compare_tensors(checkpoint, stored) + compare_settings(checkpoint, config)
     findings = Findings(problems, {"tensors_compared": len(checkpoint.tensors)})
@@ -63,6 +67,8 @@ def check_folder(
     configs = {"config.json": config, "generation_config.json": generation}
     findings.problems += compare_special_ids(checkpoint, configs, findings.tokenizer)
     findings.gaps += ids_outside(configs, config.vocab_size)
+    if expected.cast_error is not None:
+        findings.measured["cast_error"] = expected.cast_error
     return findings
 
 

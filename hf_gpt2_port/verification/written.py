@@ -2,7 +2,6 @@
 
 from hf_gpt2_port.errors import VerificationError
 from hf_gpt2_port.live.matching import Match
-from hf_gpt2_port.model import probes
 from hf_gpt2_port.model.checkpoint import Checkpoint
 from hf_gpt2_port.plumbing.staging import Stage
 from hf_gpt2_port.verification.folder import Findings, check_folder
@@ -14,12 +13,10 @@ def verify_written(
     checkpoint: Checkpoint, exact: Checkpoint, match: Match | None, stage: Stage
 ) -> Findings:
     """Run every check on the stage's folder. `exact` is the model before any cast and padding."""
-    expected, stored = probes.expect(checkpoint, exact), stored_tensors(stage.folder, stage.scratch)
-    findings = check_folder(checkpoint, stage.folder, stored, expected)
-    if expected.cast_error is not None:
-        findings.measured["cast_error"] = expected.cast_error
+    stored = stored_tensors(stage.folder, stage.scratch)
+    findings = check_folder(checkpoint, stage.folder, stored, exact=exact)
     if match:
-        compare_with_module(findings, checkpoint, match, is_cast=expected.cast_error is not None)
+        compare_with_module(findings, checkpoint, match, is_cast=checkpoint.is_cast_of(exact))
     if findings.problems or findings.gaps:
         raise VerificationError(
             f"The folder made from {checkpoint.origin} failed verification, so it was not "

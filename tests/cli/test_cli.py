@@ -180,7 +180,7 @@ def test_ctrl_c_says_which_output_is_there(step, said, cli, out, monkeypatch):
 
 
 def test_ctrl_c_says_what_happened(cli, out, monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("hf_gpt2_port.verification.written.check_folder", interrupt)

@@ -122,7 +122,9 @@ def test_a_full_disk_leaves_the_earlier_output(size, target, out):
 def test_an_interrupt_leaves_the_earlier_output(out, monkeypatch):
     write(out, "old")
     before = contents(out.parent)
-    monkeypatch.setattr(written, "check_folder", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(
+        written, "check_folder", lambda *_, **__: signal.raise_signal(signal.SIGINT)
+    )
     with pytest.raises(KeyboardInterrupt):
         hf_gpt2_port.convert(SOURCE, out, overwrite=True)
     assert contents(out.parent) == before

@@ -95,20 +95,12 @@ def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
 
 
 def _write(checkpoint: Checkpoint, path: Path) -> None:
-    tensors, sizes = without_unused_biases(checkpoint.tensors, ".bias"), checkpoint.sizes
+    tensors = without_unused_biases(checkpoint.tensors, ".bias")
     state = state_dict(gpt2_names.LINEAR[0], tensors)
     saved = {
         "model": state | {LM_HEAD: state["transformer.wte.weight"]},
         "optimizer": _fresh_optimizer(list(state.values())),
-        "model_args": {
-            "n_layer": sizes.n_layer,
-            "n_head": checkpoint.n_head,
-            "n_embd": sizes.n_embd,
-            "block_size": sizes.n_positions,
-            "bias": tensors is checkpoint.tensors,
-            "vocab_size": sizes.vocab_size,
-            "dropout": checkpoint.settings.resid_pdrop,
-        },
+        "model_args": SCHEMA.values_of(checkpoint) | {"bias": tensors is checkpoint.tensors},
         "iter_num": 0,
         "best_val_loss": 1e9,
         "config": {},
