@@ -7,9 +7,11 @@ from contextlib import contextmanager
 
 DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EIO, errno.EMFILE)
 # The one way to convert a fork that cannot be wrong, so it comes first wherever one is suspected.
+# A session fills in these three as far as it can.
+ANY_SOURCE, ANY_OUTPUT, ANY_MODEL = "-i CKPT", "-o OUT", "--model 'FILE.py:YourModel(...)'"
 RUN_IT = (
-    "Build the model with its own code and pass it to convert() in Python, which runs it and "
-    "refuses what it cannot match (the command line has no --model yet)."
+    "Name its code, which is then run to prove the result:\n"
+    f"    gpt2-port convert {ANY_SOURCE} {ANY_OUTPUT} {ANY_MODEL}"
 )
 MERGE_IT = (
     "To apply the adapter, merge it with the library that trained it (in peft, "
@@ -74,6 +76,14 @@ def not_gpt2(file: object, seen: str) -> CheckpointError:
     return CheckpointError(
         f"{file} has {seen}, which stock GPT-2 cannot compute. "
         "Use a converter for that architecture."
+    )
+
+
+def named_like(file: object, seen: str) -> CheckpointError:
+    """Make the error for names that suggest such a feature, which only running could rule out."""
+    return CheckpointError(
+        f"{file} seems to have {seen}, which stock GPT-2 cannot compute. If only the names are "
+        f"alike: {RUN_IT}\n  Otherwise, use a converter for that architecture."
     )
 
 

@@ -3,10 +3,11 @@
 In Python an option is a keyword. On the command line it is a flag of the same name.
 """
 
+import ast
 import math
 import os
 import re
-from collections.abc import Mapping, MappingView, Sequence
+from collections.abc import Callable, Mapping, MappingView, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 DTYPES = ("float32", "float16", "bfloat16")
 # What conversion.json keeps, so that `verify` reads the source in the same way.
-ANSWERS = ("ignore_setting", "extra_tokens", "weights", "adapter", "tokenizer")
+ANSWERS = ("ignore_setting", "extra_tokens", "weights", "adapter", "tokenizer", "context")
 # No more than this is in memory at once.
 DEFAULT_SHARD_SIZE = "500MB"
 
@@ -54,14 +55,43 @@ def parse_renames(rules: Sequence[str] | None) -> list[tuple[re.Pattern[str], st
     return parsed
 
 
+def parse_model(given: str) -> tuple[str, ast.expr]:
+    """Return the file and the expression of --model. Either may have colons of its own."""
+    match = re.fullmatch(r"(.+?\.(?:py|ipynb)):(.+)", given.strip(), re.DOTALL | re.IGNORECASE)
+    if match is None:
+        raise UsageError(
+            "--model must be a .py or .ipynb file, a colon, and the call that builds the model, as "
+            f"in 'gpt.py:GPT(config)', not {given!r}."
+        )
+    try:
+        return match[1], ast.parse(match[2].strip(), mode="eval").body
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(
+            f"In --model, {match[2]!r} is not valid Python: {error.args[0]}."
+        ) from None
+
+
 def _is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _is_source(value: object) -> bool:
+def _is_module(value: object) -> bool:
     from torch import nn
 
-    return isinstance(value, nn.Module) or bool(ADDRESS.accepts(value))
+    return isinstance(value, nn.Module)
+
+
+def _is_source(value: object) -> bool:
+    from torch import Tensor
+
+    if isinstance(value, Mapping):
+        return any(isinstance(v, Tensor | Mapping) or _is_module(v) for v in value.values())
+    return _is_module(value) or bool(ADDRESS.accepts(value))
+
+
+def _is_tokenizer(value: object) -> bool:
+    is_object = hasattr(value, "encode") or isinstance(value, Mapping | list | tuple)
+    return is_object or value is False or _is_path(value)
 
 
 def _are_texts(value: Any) -> bool:
@@ -84,14 +114,19 @@ ROWS = ValueKind("a number of rows, or False", lambda v: isinstance(v, int), typ
 SIZE = ValueKind("a size", parse_size)
 PATH = ValueKind("a path", _is_path)
 ADDRESS = ValueKind("a path or hf:org/name", lambda v: _is_path(v) and v != "")
-SOURCE = ValueKind("a path, hf:org/name, openai:124M or a torch module", _is_source)
-PATH_OR_OFF = ValueKind("a path, or False", lambda v: v is False or _is_path(v))
+SOURCE = ValueKind("a path, hf:org/name, openai:124M, a module or a state dict", _is_source)
+TOKENIZER = ValueKind("a path, a tokenizer, a list or dict of tokens, or False", _is_tokenizer)
+MODEL = ValueKind(
+    "'FILE:EXPRESSION' or a module",
+    lambda v: parse_model(v) if isinstance(v, str) else _is_module(v),
+)
+FUNCTION = ValueKind("a function of the module and the ids", callable)
 OFF = ValueKind("False (to apply one, use peft's merge_and_unload)", lambda v: v is False)
 DTYPE = ValueKind(
     f"one of {', '.join(DTYPES)}", lambda v: str(v).removeprefix("torch.") in DTYPES, choices=DTYPES
 )
 LocalPath = Annotated[PathLike, PATH]
-AnySource = Annotated["PathLike | torch.nn.Module", SOURCE]
+AnySource = Annotated["PathLike | torch.nn.Module | Mapping[str, Any]", SOURCE]
 Switch = Annotated[bool, SWITCH]
 Text = Annotated[str | None, TEXT]
 Texts = Annotated[Sequence[str] | None, TEXTS]
@@ -110,7 +145,19 @@ class DownloadOptions(ProgressOptions, total=False):
     base_url: Annotated[Text, Flag("URL", "a mirror of OpenAI's files")]
 
 
-class ReadOptions(DownloadOptions, total=False):
+class CodeOptions(TypedDict, total=False):
+    """The code that a model was trained with, and how to run it."""
+
+    model: Annotated[
+        "str | torch.nn.Module | None",
+        MODEL,
+        Flag("FILE:EXPRESSION", "run this .py or .ipynb to build the model: 'gpt.py:GPT(config)'"),
+    ]
+    context: Annotated[Count, Flag("N", "the context of a model that has no limit of its own")]
+    call: Annotated["Callable[[torch.nn.Module, torch.Tensor], Any] | None", FUNCTION]
+
+
+class ReadOptions(CodeOptions, DownloadOptions, total=False):
     """What a source may fail to say about itself."""
 
     format: Annotated[Text, Flag("NAME", "%(choices)s")]
@@ -124,10 +171,13 @@ class ReadOptions(DownloadOptions, total=False):
     weights: Annotated[Text, Flag("KEY", "which model, in a file that holds several")]
     adapter: Annotated[Literal[False] | None, OFF, NoFlag("leave out a nearby PEFT adapter")]
     tokenizer: Annotated[
-        PathLike | Literal[False] | None,
-        PATH_OR_OFF,
+        Any,
+        TOKENIZER,
         Flag("PATH", "a folder, sp.model, meta.pkl, tokenizer.json or hf:org/name"),
         NoFlag("the weights alone"),
+    ]
+    characters: Annotated[
+        PathLike | None, PATH, Flag("FILE", "a tokenizer of the sorted characters of this text")
     ]
     extra_tokens: Annotated[
         Texts, Flag("TOKEN", "names for rows past the tokenizer's end", nargs="+", action="extend")
@@ -207,5 +257,5 @@ def answers(options: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: options.get(name) for name in ANSWERS}
     given |= {name: texts(given[name]) for name in ("ignore_setting", "extra_tokens")}
     return {
-        n: value for n, value in given.items() if value is False or (value and n != "tokenizer")
+        n: value for n, value in given.items() if value is False or (n != "tokenizer" and value)
     }

@@ -62,7 +62,7 @@ class Report:
 
     def __str__(self) -> str:
         names = dict.fromkeys(file["name"] for file in self.source_files)
-        hint = "" if self.tokenizer else " of its own; --tokenizer adds one"
+        hint = "" if self.tokenizer else " of its own; --tokenizer or --characters adds one"
         sections = {
             "Found": [f"{self.format} in {self.source}", *model_in_words(self.model)],
             "Read": [", ".join(names)] if names else [],

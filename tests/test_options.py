@@ -32,9 +32,7 @@ def _nothing_is_written(tmp_path, monkeypatch):
 
 
 @for_functions
-@pytest.mark.parametrize(
-    "value", [object(), {"a": 1}, b"bytes", 1j], ids=lambda v: type(v).__name__
-)
+@pytest.mark.parametrize("value", [object(), {1.5}, b"bytes", 1j], ids=lambda v: type(v).__name__)
 def test_a_value_of_the_wrong_type_is_a_usage_error(function, value):
     for name in inspect.signature(function).parameters:
         named = "" if name in CALLS[function] else name.replace("_", ".")
@@ -81,4 +79,4 @@ def test_each_command_has_a_flag_for_every_keyword_of_its_function():
     for name, command in build_parser()._subparsers._group_actions[0].choices.items():
         function = download if name == "download" else getattr(hf_gpt2_port, name)
         flags = {action.dest for action in command._actions} - {"help", "json"}
-        assert flags == inspect.signature(function).parameters.keys() - {"progress"}
+        assert flags == inspect.signature(function).parameters.keys() - {"progress", "call"}

@@ -7,6 +7,7 @@ from typing import Any
 from hf_gpt2_port.formats.registry import format_names
 from hf_gpt2_port.options import (
     CardOptions,
+    CodeOptions,
     ConvertOptions,
     DownloadOptions,
     ExportOptions,
@@ -22,11 +23,13 @@ SOURCE_HELP = "a checkpoint file, its folder or an archive of it; hf:org/name; o
 EXAMPLES = """examples:
   gpt2-port convert -i run/ -o out/
   gpt2-port convert -i openai:124M -o gpt2/ --prompt "Hello"
+  gpt2-port convert -i model.pth -o out/ --model 'gpt.py:GPT()' --characters input.txt
   gpt2-port verify -i run/ out/
   gpt2-port export -i hf:openai-community/gpt2 --to nanogpt -o out-gpt2/
   gpt2-port push out/ me/my-gpt2"""
 # In --help, an option is listed with the first of these that has it.
 GROUPS = {
+    CodeOptions: "your own model class",
     DownloadOptions: "downloading",
     ReadOptions: "what the checkpoint may not say",
     ModelOptions: "the result",

@@ -21,6 +21,7 @@ class SourceFiles:
     def __init__(self, scratch: Path, hasher: Hasher | None = None) -> None:
         self.scratch, self._hasher = scratch, hasher
         self.unpacked: dict[Path, Path] = {}  # from a folder to the archive that it came from
+        self.fill_ins: dict[str, str] = {}  # for the gaps in a command that a message suggests
         self._stamps: dict[Path, tuple[int, int, int]] = {}
 
     @property
@@ -87,7 +88,9 @@ class SourceFiles:
         ]
 
     def as_given(self, message: str) -> str:
-        """Return a message with each unpacked file named as a member of its archive."""
+        """Return a message with each unpacked file named in its archive, and its gaps filled."""
+        for gap, text in self.fill_ins.items():
+            message = message.replace(gap, text)
         for folder, archive in reversed(self.unpacked.items()):  # one may lie in another
             message = message.replace(str(folder), str(archive))
         return message

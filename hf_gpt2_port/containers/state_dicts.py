@@ -8,7 +8,7 @@ from typing import Any
 from hf_gpt2_port.containers.contents import Opaque
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.sniffing import Kind
-from hf_gpt2_port.errors import RUN_IT, CheckpointError
+from hf_gpt2_port.errors import CheckpointError
 from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.plumbing import limits
 
@@ -195,5 +195,5 @@ def _walk(file: object, tree: Any) -> Iterator[tuple[str, Any]]:
 def _depends_on_call(file: object, what: str, call: Opaque) -> CheckpointError:
     return CheckpointError(
         f"In {file}, {what} is the result of {call.name}, which was not run: a checkpoint's code "
-        f"never is. If you trust the file: {RUN_IT}"
+        "never is. If you trust the file, load it in Python and pass the model to convert()."
     )

@@ -3,6 +3,7 @@
 import json
 
 from hf_gpt2_port.model.checkpoint import Checkpoint
+from hf_gpt2_port.model.vocabulary import WORDS
 
 
 def usage(checkpoint: Checkpoint, location: str) -> str:
@@ -53,6 +54,7 @@ def _prompt(checkpoint: Checkpoint) -> str:
     """Choose a prompt that this tokenizer can encode, and that leaves room in this context."""
     vocabulary = checkpoint.vocabulary
     known = vocabulary.ids if vocabulary else {}
-    if checkpoint.sizes.n_positions >= 16 and set("Hello") <= known.keys():
+    can_spell = vocabulary and vocabulary.kind != WORDS and set("Hello") <= known.keys()
+    if checkpoint.sizes.n_positions >= 16 and can_spell:
         return "Hello"
     return next((token for token in known if token.isalnum()), next(iter(known)))

@@ -1,1 +1,1 @@
-"""A module in memory can be run, which settles what a file leaves open."""
+"""A model as code: building it from the user's file, running it, and tracing it."""

@@ -1,84 +1,104 @@
-"""Run a user's module in float64, and leave it as it was.
+"""Run a user's module, and leave it as it was."""
 
-In float32, rounding is as large as the difference between two GELU forms, or as the effect of a
-changed attention scale on a barely trained model.
-"""
-
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
+from torch import Tensor, UntypedStorage, nn
 
 from hf_gpt2_port.errors import UsageError
+from hf_gpt2_port.live.blame import described
+from hf_gpt2_port.live.precision import InFloat64, WithWideOperands
 from hf_gpt2_port.plumbing import host
 
-OUTPUT_NAMES = ("logits", "last_hidden_state")
+Call = Callable[[nn.Module, Tensor], Any]
+PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
-class _InFloat64(TorchFunctionMode):
-    """Widens each operand as it is used, so no weight is changed, moved, or copied for long."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        args, kwargs = tree_map(_widened, (args, kwargs or {}))
-        if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
-            return args[0]
-        return tree_map(_widened, func(*args, **kwargs))
+class RunError(UsageError):
+    """The module raised an exception."""
 
 
-def run_module(module: nn.Module, ids: Tensor) -> tuple[str, Tensor]:
-    """Run a module, and return which of OUTPUT_NAMES it gives, with that output."""
-    while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        module = module.module
-    try:
-        with (
-            host.patching,  # the compiler's stance is the whole process's
-            _left_as_it_was(module),
-            torch.no_grad(),
-            torch.compiler.set_stance("force_eager"),
-            _InFloat64(),
-        ):
-            result = module(ids)
-    except Exception as error:
-        raise UsageError(
-            f"The module could not be run on a batch of token ids ({type(error).__name__}: "
-            f"{error}). Wrap it in a module whose forward(ids) makes the call that it needs."
-        ) from error
-    for name, output in _outputs(result):
-        if isinstance(output, Tensor) and output.ndim in (2, 3) and output.is_floating_point():
-            return name, output.reshape(1, -1, output.shape[-1])
-    raise UsageError("The module's forward(ids) must return logits, alone or first in a tuple.")
+@dataclass(frozen=True)
+class Runner:
+    """A module, and how to call it on a batch of one sequence."""
+
+    module: nn.Module
+    call: Call
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        """The module's parameters and buffers, and the tensors that are plain attributes."""
+        attributes = (value for part in self.module.modules() for value in vars(part).values())
+        plain = (value for value in attributes if isinstance(value, Tensor))
+        return [*self.module.parameters(), *self.module.buffers(), *plain]
+
+    @cached_property
+    def storages(self) -> set[UntypedStorage]:
+        """The memory of those tensors, which a run must not write to."""
+        return {tensor.untyped_storage() for tensor in self.tensors}
+
+    def run(self, ids: Tensor, mode: InFloat64 | None = None) -> list[Tensor]:
+        """Run the module in evaluation mode on a sequence, and list the tensors that it returns."""
+        try:
+            with (
+                host.patching,  # the compiler's stance is the whole process's
+                self._left_as_it_was(),
+                torch.no_grad(),
+                torch.compiler.set_stance("force_eager"),
+                WithWideOperands(),
+                mode or InFloat64(self.storages),
+            ):
+                for part in self.module.modules():
+                    if isinstance(part, PARALLEL):
+                        vars(part)["forward"] = part.module
+                self.module.eval()  # in here, since some merge their adapters when told so
+                return list(_tensors_in(self.call(self.module, ids[None].clone())))
+        except Exception as error:
+            raise RunError(
+                f"The module could not be run on {len(ids)} token ids: {described(error)}.",
+                "If its forward needs more than the ids, convert it in Python with "
+                "call=lambda module, ids: module(ids, ...).",
+            ) from error
+
+    @contextmanager
+    def _left_as_it_was(self) -> Iterator[None]:
+        """Undo the change of mode, and whatever a forward pass has cached."""
+        with ExitStack() as undo:
+            for tensor in self.module.parameters():
+                undo.callback(setattr, tensor, "data", tensor.data)
+            for part in self.module.modules():
+                undo.callback(setattr, part, "training", part.training)
+                for held in (vars(part), *vars(part).values()):
+                    if isinstance(held, dict | list | set | deque):
+                        undo.callback(_refill, held, _contents(held))
+            yield
 
 
-def _outputs(result: Any) -> list[tuple[str, Any]]:
-    if isinstance(result, Mapping):
-        return [(name, result.get(name)) for name in OUTPUT_NAMES]
-    parts = result if isinstance(result, tuple | list) else [getattr(result, "logits", result)]
-    return [("logits", part) for part in parts]
+def _contents(held: Any) -> Any:
+    return dict(held) if isinstance(held, dict) else copy(held)
 
 
-def _widened(value: Any) -> Any:
-    if isinstance(value, torch.dtype) and value.is_floating_point:
-        return torch.float64
-    if isinstance(value, Tensor):
-        return value.cpu().double() if value.is_floating_point() else value.cpu()
-    return value
+def _refill(held: Any, before: Any) -> None:
+    def identities(values: Any) -> list[int]:
+        return [*map(id, values), *map(id, values.values() if isinstance(values, dict) else ())]
+
+    if identities(held) != identities(before):  # some subclasses refuse to be changed at all
+        held.clear()
+        (held.update if isinstance(held, dict | set) else held.extend)(before)
 
 
-@contextmanager
-def _left_as_it_was(module: nn.Module) -> Iterator[None]:
-    """Switch to evaluation mode, then undo that and whatever a forward pass has cached."""
-    saved = [(part, dict(vars(part)), dict(part._buffers)) for part in module.modules()]
-    try:
-        module.eval()
-        yield
-    finally:
-        for part, attributes, buffers in saved:
-            for current, before in ((vars(part), attributes), (part._buffers, buffers)):
-                current.clear()
-                current.update(before)
+def _tensors_in(result: Any) -> Iterator[Tensor]:
+    if isinstance(result, Tensor):
+        yield result
+    elif isinstance(result, Mapping | tuple | list):
+        for part in result.values() if isinstance(result, Mapping) else result:
+            yield from _tensors_in(part)
+    else:  # such as a dataclass
+        names = ["logits", *getattr(result, "__dict__", ())]
+        yield from (t for name in names if isinstance(t := getattr(result, name, None), Tensor))

@@ -14,6 +14,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "relu2": lambda x: functional.relu(x).square(),
+    "leaky_relu": functional.leaky_relu,
+    "relu6": functional.relu6,
+    "mish": functional.mish,
+    "hardswish": functional.hardswish,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
 }
 SYNONYMS = {
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_fast", "gelu_accurate"), "gelu_new"),

@@ -91,6 +91,23 @@ class Notes:
     notices: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Sample:
+    """An input, and what a live module returns for its last positions."""
+
+    ids: torch.Tensor
+    output: torch.Tensor
+    is_logits: bool  # and not the last hidden state
+
+
+@dataclass(frozen=True)
+class Proof:
+    """What a live module was run on, and how far the reference pass is from it."""
+
+    samples: list[Sample]
+    error: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class BaseCheckpoint:
     """What a Draft and a Checkpoint have in common."""
@@ -110,6 +127,7 @@ class BaseCheckpoint:
     config: Mapping[str, Any] = field(default_factory=dict)
     generation: Mapping[str, Any] = field(default_factory=dict)
     notes: Notes = Notes()
+    proof: Proof | None = None
 
     @property
     def sizes(self) -> Sizes:
@@ -154,6 +172,11 @@ class BaseCheckpoint:
     def dtype(self) -> torch.dtype:
         """The narrowest dtype that holds every tensor exactly."""
         return widest(list(self.tensors.values()))
+
+    @property
+    def measured(self) -> dict[str, float]:
+        """What running a live module has shown, under a report's names."""
+        return {"module_error": self.proof.error} if self.proof else {}
 
     def own_id(self, role: str, *, generating: bool = False) -> Any:
         """Return the id or ids that the source records for a role such as eos_token, if any.

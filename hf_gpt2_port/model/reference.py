@@ -12,6 +12,8 @@ from hf_gpt2_port.model.checkpoint import EMBEDDING, Checkpoint
 from hf_gpt2_port.model.tensors import LazyTensor, cast, with_rows
 from hf_gpt2_port.plumbing import progress
 
+QUERIES_AT_ONCE = 128
+
 
 def hidden_states(
     checkpoint: Checkpoint,
@@ -37,16 +39,11 @@ def hidden_states(
 
     def attend(qkv: Tensor, heads: int, block: int) -> Tensor:
         query, key, value = qkv.unflatten(-1, (3, heads, -1)).permute(1, 2, 0, 3)
-        scores = query @ key.mT
-        if settings.scale_attn_weights:
-            scores /= math.sqrt(query.shape[-1])
-        if settings.scale_attn_by_inverse_layer_idx:
-            scores /= block + 1
-        weights = scores.masked_fill(future, -math.inf).softmax(-1)
-        return torch.matmul(weights, value).transpose(0, 1).flatten(1)
+        scale = 1 / math.sqrt(query.shape[-1]) if settings.scale_attn_weights else 1.0
+        scale /= block + 1 if settings.scale_attn_by_inverse_layer_idx else 1
+        return _causal_attention(query * scale, key, value).transpose(0, 1).flatten(1)
 
     length = ids.shape[1]
-    future = torch.ones(length, length, dtype=torch.bool).triu(1)
     positions = tensors["wpe.weight"].load()[:length]
     x = _look_up(tensors[EMBEDDING], ids).to(dtype) + positions.to(dtype)
     for block in progress.track(range(checkpoint.sizes.n_layer), "Running the model", "block"):
@@ -67,6 +64,17 @@ def logits(checkpoint: Checkpoint, ids: Tensor, dtype: torch.dtype = torch.float
     """Compute the logits at every position."""
     hidden = hidden_states(checkpoint, ids, dtype)
     return project(hidden, checkpoint.tensors[checkpoint.head_name])
+
+
+def _causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Attend some queries at a time, so that a long context needs no square of scores."""
+    mixed, end = [], 0
+    for queries in query.split(QUERIES_AT_ONCE, 1):
+        start, end = end, end + queries.shape[1]
+        future = torch.ones(end - start, end, dtype=torch.bool).triu(start + 1)
+        scores = (queries @ key[:, :end].mT).masked_fill_(future, -math.inf)
+        mixed.append(scores.softmax(-1) @ value[:, :end])
+    return torch.cat(mixed, 1)
 
 
 def _look_up(embedding: LazyTensor, ids: Tensor) -> Tensor:

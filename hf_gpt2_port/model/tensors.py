@@ -26,8 +26,8 @@ class LazyTensor:
 
     @staticmethod
     def of(tensor: Tensor) -> "LazyTensor":
-        """Wrap a tensor that is already there."""
-        return LazyTensor(tuple(tensor.shape), tensor.dtype, lambda: tensor)
+        """Wrap a tensor that is already there, on any device."""
+        return LazyTensor(tuple(tensor.shape), tensor.dtype, tensor.detach().cpu)
 
     @staticmethod
     def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> "LazyTensor":

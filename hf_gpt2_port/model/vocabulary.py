@@ -14,6 +14,7 @@ from hf_gpt2_port.plumbing import limits
 
 BYTE_LEVEL = "byte-level BPE"
 CHARACTERS = "characters"
+WORDS = "words"
 END_OF_TEXT = "<|endoftext|>"
 GPT2_VOCAB_SIZE = 50257
 GPT2_TOKENS_SHA256 = "c5b6d0dd3a8e7a88e5ccd1053ee40e63047a280d04bc29e2f9340d847f013b90"

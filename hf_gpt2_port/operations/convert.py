@@ -25,8 +25,9 @@ from hf_gpt2_port.transforms.classifiers import padding_questions
 def convert(source: AnySource, output: LocalPath, **options: Unpack[ConvertOptions]) -> Report:
     """Write `source` to the folder `output`, which appears only once it has been verified.
 
-    `source` is a path, "hf:org/name", "openai:124M", or a module, which is then also verified
-    against its own forward pass. docs/reference.md describes the options.
+    `source` is a path, "hf:org/name", "openai:124M", a state dict or a module. A module, or
+    `model`, is also verified against its own forward pass.
+    docs/reference.md describes the options.
     """
     destination, upload = output_path(output), _planned_upload(options)
     with writing(source, destination, options) as (session, stage):
@@ -63,7 +64,7 @@ def _verify_and_sample(
 
     checkpoint = prepared.checkpoint
     with quiet_transformers():
-        found = verify_written(checkpoint, prepared.exact, prepared.match, stage)
+        found = verify_written(checkpoint, prepared.exact, stage)
         text = None if prompt is None else sample(checkpoint, found.model, found.tokenizer, prompt)
     return found.measured, text
 

@@ -55,7 +55,7 @@ def export(
         told: ReadOptions = {"format": to, "tokenizer": False}
         require_same(checkpoint, fold(read_source(path, SourceFiles(stage.scratch), told)))
         measured = costs(prepared.exact, checkpoint, format.activation)
-        measured |= {"module_error": prepared.match.error} if prepared.match else {}
+        measured |= checkpoint.measured
         checkpoint = checkpoint.noting("limits", *_limits(checkpoint, format, target, is_file))
         report = session.report(checkpoint, verification=measured, exported_to=to, usage=example)
         files = [path.name] if is_file else write_record(stage.folder, report.to_record())

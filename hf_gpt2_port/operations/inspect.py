@@ -14,10 +14,10 @@ from hf_gpt2_port.transforms.classifiers import padding_questions
 def inspect(source: AnySource, **options: Unpack[ReadOptions]) -> Report:
     """Describe a source, and write nothing. `needs` has the flags that `convert` would ask for."""
     with reading(source, options) as session:
-        draft, _ = resolve(session.read(), session)
+        draft = resolve(session.read(), session)
         if (padded := draft.default_padding) > draft.sizes.vocab_size:
             note = f"convert pads the vocabulary to {padded:,} rows, unless given --no-pad-vocab"
             draft = draft.noting("limits", note)
         questions = {**padding_questions(draft), **draft.questions}
         needs = {flag: session.files.as_given(question) for flag, question in questions.items()}
-        return session.report(draft, needs=needs)
+        return session.report(draft, needs=needs, verification=draft.measured)

@@ -4,11 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
 from hf_gpt2_port.containers.contents import torch_dtype
 from hf_gpt2_port.errors import ask
-from hf_gpt2_port.live.matching import Match, match_module
 from hf_gpt2_port.model.checkpoint import Checkpoint, Draft
 from hf_gpt2_port.operations.session import Session
 from hf_gpt2_port.options import CastOptions
@@ -27,7 +25,6 @@ class Prepared:
 
     checkpoint: Checkpoint
     exact: Checkpoint  # before any cast and padding
-    match: Match | None  # if the source is a live module
 
 
 def prepare(
@@ -45,7 +42,7 @@ def prepare(
     options = session.options
     draft = amend(session.read())  # the format's layout renames and transposes
     ask(draft.questions)
-    draft, match = resolve(draft, session)
+    draft = resolve(draft, session)
     checkpoint = exact = draft.finished()
     if needs_tokenizer or (for_transformers and exact.is_classifier):
         checkpoint = with_gpt2_tokenizer(checkpoint, session.files, options)
@@ -57,20 +54,16 @@ def prepare(
         checkpoint = with_padding(checkpoint, options.get("pad_vocab"), draft.default_padding)
         checkpoint = with_classifier_options(checkpoint, options)
     session.files.start_hashing()
-    return Prepared(checkpoint, exact, match)
+    return Prepared(checkpoint, exact)
 
 
-def resolve(draft: Draft, session: Session) -> tuple[Draft, Match | None]:
-    """Settle all that running or measuring can, and fold what GPT-2 lacks. The rest is asked."""
-    match = None
-    if isinstance(session.source, nn.Module):
-        require_finite(draft)
-        draft, match = match_module(session.source, draft, session.options)
+def resolve(draft: Draft, session: Session) -> Draft:
+    """Settle all that measuring can, and fold what GPT-2 lacks. The rest is asked."""
     folded = fold(noting_assumptions(draft))
     require_finite(folded, _dtype(session.options))
-    if folded.n_head is None and not match:
+    if folded.n_head is None:
         folded = with_measured_head_count(folded, draft)
-    return folded, match
+    return folded
 
 
 def _dtype(options: CastOptions) -> torch.dtype | None:

@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import shlex
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -13,7 +14,7 @@ from typing import Any, cast
 import torch
 
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.errors import CheckpointError, PortError
+from hf_gpt2_port.errors import ANY_OUTPUT, ANY_SOURCE, CheckpointError, PortError
 from hf_gpt2_port.model.checkpoint import EMBEDDING, BaseCheckpoint, Draft
 from hf_gpt2_port.model.tensors import dtype_name
 from hf_gpt2_port.model.vocabulary import Vocabulary
@@ -88,6 +89,8 @@ def reading(
             files = SourceFiles(stage.scratch, enter(closing(Hasher())))
         else:
             files = SourceFiles(Path(enter(tempfile.TemporaryDirectory(prefix="gpt2-port-"))))
+        if isinstance(source, str | os.PathLike):
+            files.fill_ins[ANY_SOURCE] = f"-i {shlex.quote(str(source))}"
         with _explaining_errors(files, stage):
             try:
                 yield Session(source, cast(ModelOptions, options), files, stage)
@@ -102,10 +105,11 @@ def writing(
     source: AnySource, output: Path, options: ExportOptions, *, is_file: bool = False
 ) -> Iterator[tuple[Session, Stage]]:
     """Open a session with a stage, whose folder becomes the output if the block ends well."""
-    named = map(local_path, (source, options.get("tokenizer"), options.get("card")))
+    named = map(local_path, (source, *map(options.get, ("tokenizer", "characters", "card"))))
     overwrite = bool(options.get("overwrite"))
     with staged(output, filter(None, named), overwrite=overwrite, is_file=is_file) as stage:
         with reading(source, options, stage) as session:
+            session.files.fill_ins[ANY_OUTPUT] = f"-o {shlex.quote(str(output))}"
             yield session, stage
         if os.name == "nt":  # Windows cannot rename a folder while a file in it is mapped
             gc.collect()

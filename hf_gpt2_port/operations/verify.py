@@ -5,8 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Unpack
 
-from torch import nn
-
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import VerificationError
@@ -37,18 +35,19 @@ def verify(
         stored = stored_tensors(path, files.scratch)
         written = conversion_json.read_record(path) or {}
         session = replace(session, options=_earlier_answers(written) | dict(options))
-        told = {} if isinstance(source, nn.Module) else written  # a module shows it all itself
-        as_told = partial(_as_it_was_told, written=told, where=path / conversion_json.NAME)
-        checkpoint = prepare(session, amend=as_told).checkpoint
-        checkpoint = _as_the_folder_pads(checkpoint, written, path, files)
+        as_told = partial(_as_it_was_told, written=written, where=path / conversion_json.NAME)
+        exact = prepare(session, amend=as_told).checkpoint
+        checkpoint = _as_the_folder_pads(exact, written, path, files)
 
         from hf_gpt2_port.hf_folder.stock_model import quiet_transformers
         from hf_gpt2_port.verification.allowances import with_the_folders_choices
         from hf_gpt2_port.verification.folder import check_folder, load_config
+        from hf_gpt2_port.verification.live_module import compare_with_module
 
         with quiet_transformers():
             checkpoint = with_the_folders_choices(checkpoint, stored, load_config(path))
             findings = check_folder(checkpoint, path, stored, every_token=True)
+            compare_with_module(findings, checkpoint, exact)
         # Where we wrote a tokenizer, a gap means that something has changed since.
         if findings.problems or (findings.gaps and written.get("tokenizer")):
             headline = f"{folder} does not match {checkpoint.origin}:"

@@ -7,7 +7,7 @@ from hf_gpt2_port.errors import (
     RUN_IT,
     CheckpointError,
     grouped,
-    not_gpt2,
+    named_like,
     some,
     unsupported,
 )
@@ -46,18 +46,18 @@ def detect(source: Source) -> Format:
         return named(name)
     claiming = claimants(source)
     if not claiming:
-        raise CheckpointError("\n  ".join([_unrecognised(source), *dict.fromkeys(source.notices)]))
+        raise CheckpointError("\n  ".join([*_unrecognised(source), *dict.fromkeys(source.notices)]))
     choices = " or ".join(f"--format {format.name}" for format in claiming)
     if len(claiming) > 1 and any(format.package for format in claiming):
         raise CheckpointError(f"{source.origin} fits several formats. Pass {choices}.")
     # Those of ours that tie differ only in their GELU, so being told that, or a run, settles it.
-    is_settled = source.options.get("activation") or source.is_renamed or not source.path
+    is_settled = source.options.get("activation") or source.is_renamed or source.is_live
     if len(claiming) == 1 or is_settled:
         return claiming[0]
     raise CheckpointError(
         f"{source.origin} does not show which trainer wrote it, and the candidates do not "
-        f"all compute the same GELU. If it is one of them, unchanged, pass {choices}. If only "
-        f"the activation may differ, pass --activation.\n  Otherwise: {RUN_IT}"
+        f"all compute the same GELU. {RUN_IT}\n  Or, if it is one of them, unchanged, pass "
+        f"{choices}. If only the activation may differ, pass --activation."
     )
 
 
@@ -81,7 +81,7 @@ def _refuse_other_architectures(source: Source) -> None:
         hf_config.require_gpt2(source, hf_config.read_config(source))
     for pattern, seen in FOREIGN_TENSORS.items():
         if key := next(filter(re.compile(pattern).search, source.tensors), None):
-            raise not_gpt2(source.origin, f"{seen} ({key})")
+            raise named_like(source.origin, f"{seen} ({key})")
     for ending, kind in OTHER_HEADS.items():
         key = next((key for key in source.tensors if f".{key}".endswith(f".{ending}")), None)
         if key and named("transformers").recognises(source):
@@ -100,22 +100,22 @@ def distributed(origin: object) -> CheckpointError:
     )
 
 
-def _unrecognised(source: Source) -> str:
+def _unrecognised(source: Source) -> list[str]:
     if not source.tensors:
         entries = some(list(source.state.beside)) or "nothing"
         advice = "Pass the file with the model's weights."
-        return f"{source.origin} holds no tensors, only {entries}. {advice}"
+        return [f"{source.origin} holds no tensors, only {entries}. {advice}"]
     fits = {f.name: best_fit(f.layouts, source.tensors) for f in all_formats() if f.layouts}
     nearest = max(fits, key=lambda name: fits[name].matches)
     spelled = native_names(fits[nearest], source.tensors).values()
     expected = dict.fromkeys(key for keys in spelled for key in keys)
     unfit = grouped(key for key in source.tensors if key not in expected)
-    advice = MERGE_IT if any(".lora_" in key for key in source.tensors) else RENAME_IT
-    if not fits[nearest].matches:
-        return f"{source.origin} is in no known format. Its keys are {unfit}.\n  {advice}"
-    return (
-        f"{source.origin} is in no known format. The nearest is {nearest}.\n"
-        f"  Keys that do not fit it: {unfit}\n"
-        f"  Keys that it would need: {grouped(k for k in expected if k not in source.tensors)}\n"
-        f"  {advice}"
-    )
+    lines = [f"{source.origin} is in no known format. {RUN_IT}"]
+    if fits[nearest].matches:
+        lines.append(f"The nearest is {nearest}. Keys that do not fit it: {unfit}")
+        lines.append(
+            f"Keys that it would need: {grouped(k for k in expected if k not in source.tensors)}"
+        )
+    else:
+        lines.append(f"Its keys are {unfit}.")
+    return [*lines, MERGE_IT if any(".lora_" in key for key in source.tensors) else RENAME_IT]

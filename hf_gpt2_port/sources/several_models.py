@@ -14,10 +14,11 @@ NO_PREFIX = "."
 class Models:
     """A source's models: the entries of its file, and the prefixes within its state dict."""
 
-    def __init__(self, source: Source, format: Format) -> None:
-        self.source, self.format, self.choice = source, format, source.options.get("weights")
-        fit = best_fit(format.layouts, source.tensors) if format.layouts else None
-        self.prefixes = {p.rstrip("./") or NO_PREFIX: p for p in (fit.models if fit else ())}
+    def __init__(self, source: Source, format: Format | None) -> None:
+        self.source, self.choice = source, source.options.get("weights")
+        fit = best_fit(format.layouts, source.tensors) if format and format.layouts else None
+        prefixes = fit.models if fit else () if format else self._around_choice()
+        self.prefixes = {p.rstrip("./") or NO_PREFIX: p for p in prefixes}
         names = (self.choice or "", (self.choice or "").removeprefix(f"{source.state.key}."))
         self.prefix = next((self.prefixes[n] for n in names if n in self.prefixes), None)
         self.is_entry_chosen = f"{source.state.key}.".startswith(f"{self.choice}.")
@@ -41,20 +42,32 @@ class Models:
         }
         return replace(source, state=replace(source.state, tensors=tensors))
 
+    def questions(self) -> dict[str, str]:
+        """Ask which model to take, if nothing says."""
+        rivals = self.source.state.rivals
+        is_open = any(not self.choice or key.startswith(f"{self.choice}.") for key in rivals)
+        if not is_open and (len(self.prefixes) < 2 or self.prefix is not None):
+            return {}
+        return {
+            "--weights": f"{self.source.origin} holds several sets of weights: "
+            f"{some(self._keys())}. If each is a whole model, pass --weights with the one to "
+            "convert. If one is an adapter or a head of another, merge them with the code that "
+            "saved them."
+        }
+
     def accounted_for(self, draft: Draft) -> Draft:
         """Note which model was taken, or ask if nothing says."""
-        keys, rivals = self._keys(), self.source.state.rivals
-        is_open = any(not self.choice or key.startswith(f"{self.choice}.") for key in rivals)
-        if is_open or (len(self.prefixes) > 1 and self.prefix is None):
-            return draft.asking(
-                "--weights",
-                f"{draft.origin} holds several sets of weights: {some(keys)}. If each is a "
-                "whole model, pass --weights with the one to convert. If one is an adapter or a "
-                "head of another, merge them with the code that saved them.",
-            )
-        if self.choice and len(keys) > 1:
+        if questions := self.questions():
+            return replace(draft, questions={**questions, **draft.questions})
+        if self.choice and len(self._keys()) > 1:
             return draft.noting("dropped", f"by --weights {self.choice}: the other weights")
         return draft
+
+    def _around_choice(self) -> list[str]:
+        """With no layout to find models by, set the chosen prefix apart from all other keys."""
+        prefix = f"{self.choice}.".removeprefix(f"{self.source.state.key}.")
+        is_there = prefix and any(name.startswith(prefix) for name in self.source.tensors)
+        return [prefix, ""] if self.choice and is_there else []
 
     def _keys(self) -> list[str]:
         state = self.source.state

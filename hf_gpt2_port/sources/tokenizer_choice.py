@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import CheckpointError, NetworkError, UsageError, some
+from hf_gpt2_port.formats import plugins
 from hf_gpt2_port.formats.toolkit.format import Format
 from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.model.checkpoint import (
@@ -19,32 +20,38 @@ from hf_gpt2_port.model.checkpoint import (
     Draft,
 )
 from hf_gpt2_port.model.tensors import same_bits
-from hf_gpt2_port.model.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
+from hf_gpt2_port.model.vocabulary import GPT2_VOCAB_SIZE, WORDS, Vocabulary
 from hf_gpt2_port.options import ReadOptions, texts
 from hf_gpt2_port.plumbing import conversion_json
+from hf_gpt2_port.plumbing.paths import user_path
 from hf_gpt2_port.sources.addresses import obtain
 from hf_gpt2_port.tokenization.byte_level import HF_NAMES, read_byte_level
+from hf_gpt2_port.tokenization.characters import characters_of_text
 from hf_gpt2_port.tokenization.extra_rows import is_rounded_up, with_extra_rows
 from hf_gpt2_port.tokenization.finding import read_tokenizer, tokenizer_files
+from hf_gpt2_port.tokenization.objects import read_object
 
 STEP_FOLDER = re.compile(r"checkpoint-\d+")
 OPENAI_MODELS = re.compile(r"(openai-community/)?gpt2(-(medium|large|xl))?")
+SPLIT_AT_SPACES = "the tokens are words, and a text is split into them at white space alone"
 OTHERWISE = "Name the model's own with --tokenizer, or pass --no-tokenizer."
 
 
-def with_tokenizer(draft: Draft, source: Source, format: Format, top: Path | None) -> Draft:
+def with_tokenizer(draft: Draft, source: Source, format: Format | None, top: Path | None) -> Draft:
     """Attach the tokenizer that the user names, else the trainer's, else one that lies nearby.
 
     `top` is the folder up to which the surroundings of the weights belong to the source.
     """
-    options, address = source.options, source.options.get("tokenizer")
-    if address is False:
+    options = source.options
+    if options.get("tokenizer") is False:
         return replace(draft, implies_gpt2_tokenizer=False)
-    if address:
-        path = obtain(address, source.files, options.get("base_url"), weights=False).path
-        named = replace(read_tokenizer(path, source.files), is_named=True)
-        return _attached(draft, named, options)
-    vocabulary = format.tokenizer(source, draft)
+    if named := _named(source, draft.sizes.vocab_size):
+        draft = draft.noting("assumptions", SPLIT_AT_SPACES) if named.kind == WORDS else draft
+        return _attached(draft, replace(named, is_named=True), options)
+    vocabulary = None
+    if format:
+        with plugins.blaming(format):
+            vocabulary = format.tokenizer(source, draft)
     if source.path:
         folders = _folders_around(source, top)
     else:
@@ -85,6 +92,20 @@ def require_tokenizer_to_extend(checkpoint: Checkpoint, options: ReadOptions) ->
             f"--extra-tokens continues a tokenizer, and {checkpoint.origin} has none. "
             "Name the one that it was trained with in --tokenizer."
         )
+
+
+def _named(source: Source, rows: int) -> Vocabulary | None:
+    """Read the tokenizer that the options give, if they give one."""
+    options, given = source.options, source.options.get("tokenizer")
+    if text := options.get("characters"):
+        count = rows - len(texts(options.get("extra_tokens")))
+        return characters_of_text(user_path(text), source.files, count)
+    if not isinstance(given, str | os.PathLike):
+        return None if given is None else read_object(given, source.files.scratch)
+    path = (
+        obtain(given, source.files, options.get("base_url"), weights=False).path if given else None
+    )
+    return read_tokenizer(path, source.files) if path else None
 
 
 def _attached(

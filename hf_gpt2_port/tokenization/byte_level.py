@@ -9,6 +9,7 @@ from hf_gpt2_port.errors import CheckpointError, damaged
 from hf_gpt2_port.model.vocabulary import (
     BYTE_LEVEL,
     END_OF_TEXT,
+    SPECIAL_ROLES,
     Vocabulary,
     added_token,
     bpe_spec,
@@ -46,16 +47,23 @@ def read_byte_level(tokens_path: Path, merges_path: Path, files: SourceFiles) ->
         del lines[0]
     merges = [line.split() for line in lines]
     _require_matching(tokens, merges, tokens_path, merges_path)
-    ends = [END_OF_TEXT] if END_OF_TEXT in tokens else []
+    origin = f"{tokens_path.name} and {merges_path.name}"
+    return byte_level_bpe(origin, tokens, merges, [END_OF_TEXT] if END_OF_TEXT in tokens else [])
+
+
+def byte_level_bpe(
+    origin: str, tokens: Mapping[str, int], merges: list[list[str]], special: list[str]
+) -> Vocabulary:
+    """Make a tokenizer that splits texts as GPT-2's does. Some of its tokens are `special`."""
     spec = bpe_spec(
         tokens,
         merges,
         model={"continuing_subword_prefix": "", "end_of_word_suffix": ""},
-        added_tokens=[added_token(token, tokens[token], special=True) for token in ends],
+        added_tokens=[added_token(token, tokens[token], special=True) for token in special],
         **dict.fromkeys(("pre_tokenizer", "post_processor", "decoder"), STAGE),
     )
-    special = {role: token for token in ends for role in ("bos_token", "eos_token", "unk_token")}
-    return Vocabulary(BYTE_LEVEL, f"{tokens_path.name} and {merges_path.name}", spec, special)
+    roles = SPECIAL_ROLES[:3] if END_OF_TEXT in special else ()
+    return Vocabulary(BYTE_LEVEL, origin, spec, dict.fromkeys(roles, END_OF_TEXT))
 
 
 def looks_like_merges(path: Path) -> bool:

@@ -1,11 +1,22 @@
-"""nanoGPT's meta.pkl: one id for each character."""
+"""One id for each character: from nanoGPT's meta.pkl, a table, or the training text."""
 
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from hf_gpt2_port.containers.pickles import fields, read_pickle
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.errors import unsupported
-from hf_gpt2_port.model.vocabulary import CHARACTERS, Vocabulary, bpe_spec, require_token_ids
+from hf_gpt2_port.errors import CheckpointError, UsageError, unsupported
+from hf_gpt2_port.model.vocabulary import (
+    CHARACTERS,
+    Vocabulary,
+    added_token,
+    bpe_spec,
+    require_token_ids,
+)
+
+BYTE_ORDER_MARK = "\ufeff"
+CHARACTERS_AT_ONCE = 2**22
 
 
 def read_characters(path: Path, files: SourceFiles) -> Vocabulary:
@@ -17,10 +28,41 @@ def read_characters(path: Path, files: SourceFiles) -> Vocabulary:
             "not a table of single characters under 'stoi', but another kind of vocabulary",
             "Pass its tokenizer.json with --tokenizer, or pass --no-tokenizer.",
         )
-    require_token_ids(path, table)
+    return character_table(path.name, table, where=path)
+
+
+def characters_of_text(path: Path, files: SourceFiles, count: int) -> Vocabulary:
+    """Make the table of `sorted(set(open(path).read()))`, which must have `count` entries."""
+    if not path.is_file():
+        raise UsageError(f"{path} is not a file. Pass --characters the text of the training run.")
+    found: set[str] = set()
+    try:
+        with files.use(path).open(encoding="utf-8") as text:
+            for piece in iter(partial(text.read, CHARACTERS_AT_ONCE), ""):
+                found.update(piece)
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8 text.", "Save it again as UTF-8.") from error
+    if len(found) == count + 1:  # training may have kept the mark as a character, or never had it
+        found.discard(BYTE_ORDER_MARK)
+    if len(found) != count:
+        raise CheckpointError(
+            f"{path} has {len(found):,} different characters, but the model has {count:,} tokens.",
+            "One more or less shifts the ids, so pass the very text that it was trained on. If "
+            "tokens were added after the characters, name them with --extra-tokens.",
+        )
+    return character_table(path.name, {c: n for n, c in enumerate(sorted(found))}, where=path)
+
+
+def character_table(origin: str, table: Mapping[str, int], *, where: object) -> Vocabulary:
+    """Make a tokenizer of characters. Any longer token is a special one, such as <pad>."""
+    require_token_ids(where, table)
     # With an unknown token that is not in the table, a foreign character raises, as it does in
     # nanoGPT. Without one, it would be dropped in silence.
     spec = bpe_spec(
-        table, [], model={"unk_token": "<character not in the table>"}, decoder={"type": "Fuse"}
+        table,
+        [],
+        model={"unk_token": "<character not in the table>"},
+        decoder={"type": "Fuse"},
+        added_tokens=[added_token(t, n, special=True) for t, n in table.items() if len(t) > 1],
     )
-    return Vocabulary(CHARACTERS, path.name, spec)
+    return Vocabulary(CHARACTERS, origin, spec)

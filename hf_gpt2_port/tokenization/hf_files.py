@@ -15,6 +15,7 @@ from hf_gpt2_port.model.vocabulary import (
     CHARACTERS,
     END_OF_TEXT,
     SPECIAL_ROLES,
+    WORDS,
     Vocabulary,
     added_token,
     require_token_ids,
@@ -105,6 +106,8 @@ def _chat_templates(near: Path, files: SourceFiles) -> dict[str, Any]:
 def _kind(spec: dict[str, Any]) -> str:
     model = spec["model"]
     splitter, finisher = (spec[stage] or {} for stage in ("pre_tokenizer", "post_processor"))
+    if model["type"] == "WordLevel" and model["unk_token"] not in model["vocab"]:
+        return WORDS
     if model["type"] != "BPE" or spec["normalizer"] or model["ignore_merges"]:
         return str(model["type"])
     adds_tokens = finisher.get("type") not in (None, "ByteLevel") and finisher.get(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import torch
 from torch import nn
 
-from hf_gpt2_port.errors import CheckpointError, UsageError, grouped
+from hf_gpt2_port.errors import RUN_IT, CheckpointError, UsageError, grouped
 from hf_gpt2_port.formats import scratch
 from hf_gpt2_port.formats.toolkit.accounting import import_tensors
 from hf_gpt2_port.formats.toolkit.layout import best_fit
@@ -58,7 +58,7 @@ def _require_fit(
         model = import_tensors("The model", lazy, scratch.LAYOUTS, needs_head=True)
     except CheckpointError as error:
         raise UsageError(
-            error.finding,
+            error.finding.replace(f" {RUN_IT}", ""),
             "It needs the book's attribute names, and its language-model head: load the weights "
             "before you add a classifier or LoRA.",
         ) from None

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from hf_gpt2_port.errors import parsing
-from hf_gpt2_port.model.vocabulary import CHARACTERS, Vocabulary, placeholder
+from hf_gpt2_port.model.vocabulary import CHARACTERS, WORDS, Vocabulary, placeholder
 from hf_gpt2_port.tokenization.self_padding import padded_ids
 
 FILES = ("tokenizer.json", "vocab.json")
@@ -39,6 +39,8 @@ def probe_texts(vocabulary: Vocabulary, *, every_token: bool) -> list[str]:
     texts = [*TEXTS, *(" ".join(words[start : start + TOKENS_IN_A_TEXT]) for start in starts)]
     if vocabulary.kind == CHARACTERS:
         return ["".join(c for c in text if c in vocabulary.ids) for text in texts]
+    if vocabulary.kind == WORDS:
+        return texts[len(TEXTS) :]
     if not vocabulary.trainer_encode:  # SentencePiece spells its special tokens out
         texts.append(f"Some {vocabulary.options.get('eos_token')} more")
     return [*texts, placeholder(vocabulary.size)]

@@ -1,7 +1,6 @@
 """The folder that `convert` has just saved, which is kept only if nothing at all differs."""
 
 from hf_gpt2_port.errors import VerificationError
-from hf_gpt2_port.live.matching import Match
 from hf_gpt2_port.model.checkpoint import Checkpoint
 from hf_gpt2_port.plumbing.staging import Stage
 from hf_gpt2_port.verification.folder import Findings, check_folder
@@ -9,14 +8,11 @@ from hf_gpt2_port.verification.live_module import compare_with_module
 from hf_gpt2_port.verification.tensors import stored_tensors
 
 
-def verify_written(
-    checkpoint: Checkpoint, exact: Checkpoint, match: Match | None, stage: Stage
-) -> Findings:
+def verify_written(checkpoint: Checkpoint, exact: Checkpoint, stage: Stage) -> Findings:
     """Run every check on the stage's folder. `exact` is the model before any cast and padding."""
     stored = stored_tensors(stage.folder, stage.scratch)
     findings = check_folder(checkpoint, stage.folder, stored, exact=exact)
-    if match:
-        compare_with_module(findings, checkpoint, match, is_cast=checkpoint.is_cast_of(exact))
+    compare_with_module(findings, checkpoint, exact)
     if findings.problems or findings.gaps:
         raise VerificationError(
             f"The folder made from {checkpoint.origin} failed verification, so it was not "

@@ -8,7 +8,7 @@ import transformers
 
 import hf_gpt2_port
 from tests.support.cases import CASES, for_cases, refusal
-from tests.support.models import IDS, bare_state, book_model, gpt2, saved
+from tests.support.models import bare_state, gpt2, saved
 
 
 def as_before_torch_2_1(source, target):
@@ -60,7 +60,7 @@ def test_after_renaming_the_activation_is_asked_for(name, word, tmp_path, out):
     state = torch.load(case.source) if name == "scratch-fast" else bare_state(name)[0]
     path = saved({key.replace(word, "mine"): t for key, t in state.items()}, tmp_path / "w.pt")
     options = {"rename": [f"mine={word}"], "n_head": case.facts["n_head"]}
-    assert "Pass --activation" in refusal(path, out, **options)
+    assert "pass --activation" in refusal(path, out, **options)
     report = hf_gpt2_port.convert(path, out, activation="gelu_new", **options)
     assert "orientation" in str(report.limits) and "unchecked" in str(report.limits)
     case.assert_loads_from(out, n_head=None)
@@ -72,24 +72,6 @@ def test_after_renaming_a_recorded_activation_is_enough(tmp_path):
     tree["model_args"]["activation_function"] = "relu"
     model = hf_gpt2_port.load(saved(tree, tmp_path / "w.pt"), rename=["mine=wte"])
     assert model.config.activation_function == "relu"
-
-
-def test_the_advice_for_other_names_gives_the_right_model(out):
-    class Mine(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            model = book_model()
-            for block in model.trf_blocks:
-                block.ff.layers[1].forward = torch.relu
-            self.parts = torch.nn.ModuleList(model.children())
-            self.names = [name for name, _ in model.named_children()]
-            self.forward = model.forward
-
-    model = Mine()
-    assert "convert() in Python" in refusal(model, out)
-    rules = [rf"^parts\.{n}\.={name}." for n, name in enumerate(model.names)]
-    hf_gpt2_port.convert(model, out, rename=rules)
-    assert torch.allclose(hf_gpt2_port.load(out)(IDS).logits, model(IDS), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["mingpt", "hf-legacy-bin", "transformer-lm"])

@@ -104,9 +104,9 @@ def test_an_unknown_key_among_the_models_own_stops_it_whatever_its_value(
     source = MODELS_OWN[place](tmp_path / "in", {"frobnicate": value, "gain": 2})
     message = refusal(source, out)
     assert all(part in message for part in (f"frobnicate={value}", "gain=2", "--ignore-setting"))
-    assert message.index("convert() in Python") < message.index("--ignore-setting")
+    assert message.index("--model") < message.index("--ignore-setting")
     assert list(hf_gpt2_port.inspect(source).needs) == ["--ignore-setting"]
-    assert "frobnicate" not in refusal(source, out, ignore_setting="frobnicate").split("\n")[1]
+    assert "frobnicate" not in refusal(source, out, ignore_setting="frobnicate").split("\n")[2]
 
 
 @pytest.mark.parametrize("place", ["nanogpt", "openai-tf"])
@@ -134,7 +134,7 @@ def test_a_recorded_activation_and_epsilon_are_honoured(place, extra, tmp_path):
 @pytest.mark.parametrize(("place", "name"), [("book", "gelu"), ("nanogpt", "mine")])
 def test_an_activations_name_that_settles_nothing_is_asked_about(place, name, tmp_path, out):
     source = MODELS_OWN[place](tmp_path / "in", {"activation": name})
-    assert "Pass --activation" in refusal(source, out)
+    assert "pass --activation" in refusal(source, out)
     assert hf_gpt2_port.load(source, activation="silu").config.activation_function == "silu"
 
 
@@ -266,7 +266,7 @@ def test_a_whole_module_with_an_activation_class_of_its_own(build, tmp_path, out
         for parent, name in each_mlp(model):
             parent.add_module(name, Thing())
         path = saved(model, tmp_path / "whole.pt")
-    assert all(part in refusal(path, out) for part in ("Thing", "Pass --activation"))
+    assert all(part in refusal(path, out) for part in ("Thing", "pass --activation"))
     assert hf_gpt2_port.load(path, activation="relu2").config.activation_function == "relu2"
 
 

@@ -76,14 +76,11 @@ def test_the_head_count_is_measured_where_no_attribute_shows_it(out, monkeypatch
     for block in model.trf_blocks:
         del block.att.num_heads
     assert assert_converts_exactly(model, out).model["n_head"] == 8
-    assert "does not compute" in refusal(model, out.with_name("other"), n_head=2)
-    for block in model.trf_blocks:
-        nn.init.zeros_(block.att.out_proj.weight)
-    assert "--n-head" in refusal(model, out.with_name("other"))
+    assert "running the module shows 8" in refusal(model, out.with_name("other"), n_head=2)
 
 
 @pytest.mark.parametrize("scale", [1.0, 16.0, 0.37, 8 / 3])
-def test_the_lora_scale_is_measured(scale, out):
+def test_lora_is_folded_at_any_scale(scale, out):
     torch.manual_seed(0)
     model = book_model()
     for block in model.trf_blocks:
@@ -91,7 +88,7 @@ def test_the_lora_scale_is_measured(scale, out):
             Adapted(block.att.W_value, scale),
             Adapted(block.ff.layers[0], scale),
         )
-    assert assert_converts_exactly(model, out).model["lora_scale"] == pytest.approx(scale, rel=1e-5)
+    assert assert_converts_exactly(model, out).steps[1].endswith("as with LoRA")
 
 
 def scale_queries(model, factor):
@@ -109,9 +106,11 @@ def test_unscaled_attention_converts_exactly(out):
 
 @pytest.mark.parametrize("is_trained", [True, False])
 @pytest.mark.parametrize("factor", [0.5, 1.05])
-def test_any_other_attention_scale_is_refused(factor, is_trained, out):
+def test_any_other_attention_scale_is_folded(factor, is_trained, out):
     model = book_model() if is_trained else GPTModel(BOOK_CONFIG)
-    assert "attention scale" in refusal(scale_queries(model, factor), out)
+    report = assert_converts_exactly(scale_queries(model, factor), out)
+    assert f"folded an attention scale of {factor / 2:g} into the queries" in report.steps
+    assert (report.format, report.model["resid_pdrop"]) == ("traced", 0.1)
 
 
 @pytest.mark.parametrize(("context", "window"), [(128, 100), (1100, 1024)])
@@ -120,13 +119,22 @@ def test_a_window_that_shows_only_on_long_inputs_is_refused(context, window, out
     attention = model.trf_blocks[0].att
     mask = attention.mask + torch.ones(context, context).tril(-window)
     attention.register_buffer("mask", mask, persistent=False)
-    assert "does not compute" in refusal(model, out)
+    assert "sliding window, in trf_blocks.0.att" in refusal(model, out)
 
 
-def test_an_unknown_activation_is_refused(out):
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (torch.tanh, "different activations"),
+        (torch.sin, "none of gelu_new"),
+        (lambda x: nn.functional.gelu(x, approximate="tanh").clamp(max=50), "clipped"),
+    ],
+)
+def test_known_names_do_not_hide_another_activation(function, words, out):
     model = book_model()
-    model.trf_blocks[1].ff.layers[1] = Applying(torch.tanh)
-    assert "does not compute" in refusal(model, out)
+    model.trf_blocks[1].ff.layers[1] = Applying(function)
+    message = refusal(model, out)
+    assert words in message and "in trf_blocks.1.ff.layers.1" in message
 
 
 def test_a_module_that_returns_only_its_last_position(out):
@@ -175,9 +183,9 @@ def test_the_module_is_left_as_it_was(dtype, out):
 def test_a_module_that_cannot_be_run(out):
     model = book_model()
     model.forward = lambda ids, targets: None
-    assert "could not be run" in refusal(model, out)
+    assert "call=lambda" in refusal(model, out)
     assert "meta device" in refusal(book_model().to("meta"), out)
-    assert "no known format" in refusal(nn.Linear(2, 2), out)
+    assert "no attention" in refusal(nn.Embedding(4, 4), out)
 
 
 def test_a_live_classifier(out):
@@ -185,3 +193,14 @@ def test_a_live_classifier(out):
     model.out_head = randomised(nn.Linear(32, 3))
     hf_gpt2_port.convert(model, out, labels=["a", "b", "c"])
     assert torch.allclose(hf_gpt2_port.load(out)(IDS[:1]).logits, model(IDS[:1])[:, -1], atol=1e-5)
+
+
+def test_a_state_dict_in_memory_is_read_like_a_file(out):
+    model = book_model()
+    assert "--n-head" in refusal(model.state_dict(), out)
+    whole = {"model_state_dict": model.state_dict(), "epoch": 3, "config": BOOK_CONFIG}
+    report = hf_gpt2_port.convert(whole, out, n_head=4)
+    assert "the trainer's code is unchanged" in report.assumptions[-1]
+    assert torch.allclose(hf_gpt2_port.load(out)(IDS).logits, model(IDS), atol=1e-5)
+    fork = whole | {"config": BOOK_CONFIG | {"use_rope": True}}
+    assert "use_rope" in refusal(fork, out.with_name("other"), n_head=4)

@@ -334,7 +334,7 @@ def test_a_source_that_changes_meanwhile(tmp_path, out, monkeypatch):
         {"pad_vocab": 10},
         {"nhead": 4},
         {"labels": "a,b"},
-        {"activation": "tanh"},
+        {"activation": "elu"},
         {"public": True},
         {"license": "a: b"},
     ],

@@ -20,7 +20,7 @@ from hf_gpt2_port.formats.toolkit.export import (
 )
 from hf_gpt2_port.formats.toolkit.format import Format, RunFiles, if_rounded_rows
 from hf_gpt2_port.formats.toolkit.records import Record, Schema
-from hf_gpt2_port.formats.toolkit.settings import asking_for_activation
+from hf_gpt2_port.formats.toolkit.settings import as_arguments, asking_for_activation
 from hf_gpt2_port.formats.toolkit.source import Source, follow
 from hf_gpt2_port.model.checkpoint import DROPOUTS, LM_HEAD, Checkpoint, Draft
 from hf_gpt2_port.model.vocabulary import CHARACTERS, GPT2_VOCAB_SIZE, Vocabulary
@@ -67,6 +67,10 @@ def _records(source: Source) -> list[Record]:
     seen = evidence.gather(source)
     entry = "model_args" if seen.model_args else "config"
     return [Record(f"{entry} of {source.origin}", seen.model_args or seen.config, SCHEMA)]
+
+
+def _expression(source: Source) -> str:
+    return f"model.py:GPT(GPTConfig({as_arguments(source.entry('model_args')) or '...'}))"
 
 
 def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
@@ -159,5 +163,6 @@ FORMAT: Format = Format(
     assumes_gpt2_tokenizer=if_rounded_rows,
     run_files=RunFiles("nanogpt", [r"ckpt\.pt"]),
     activation_classes=(),
+    expression=_expression,
     export=Export("ckpt.pt", _write, _instructions, tokenizer_kind=CHARACTERS),
 )

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from hf_gpt2_port.errors import MERGE_IT, RUN_IT, CheckpointError, grouped, not_gpt2
+from hf_gpt2_port.errors import MERGE_IT, RUN_IT, CheckpointError, grouped, named_like
 from hf_gpt2_port.formats.toolkit.layout import Fit, Layout, best_fit
 from hf_gpt2_port.formats.toolkit.masks import CAUSAL_MASKS, require_causal
 from hf_gpt2_port.model.checkpoint import (
@@ -22,7 +22,7 @@ from hf_gpt2_port.model.tensors import FLOAT_DTYPES, LazyTensor, Tensors, dtype_
 from hf_gpt2_port.plumbing import limits
 
 Keys = dict[str, list[str]]  # for each of Hugging Face's names, the trainer's
-RENAME_IT = f"Names do not show what a model computes. {RUN_IT} There, --rename is rename=[...]."
+RENAME_IT = "Without the code, --rename can map the names, but nothing then checks the arithmetic."
 
 
 def import_tensors(
@@ -119,8 +119,8 @@ def _require_complete(origin: str, missing: list[str], unknown: Tensors, fit: Fi
     if not missing and not unknown:
         return
     if missing == _spell(fit, "wpe.weight") and not unknown:
-        raise not_gpt2(origin, f"no position embedding ({missing[0]}), as with rotary positions")
-    lines = [f"{origin} does not have the tensors of a GPT-2."]
+        raise named_like(origin, f"rotary or computed positions, with no {missing[0]}")
+    lines = [f"{origin} does not have the tensors of a GPT-2. {RUN_IT}"]
     if missing:
         lines.append(f"Missing, {_count(len(missing))}: {grouped(missing)}")
     if unknown:
@@ -189,6 +189,6 @@ def _expected_shapes(origin: str, tensors: Tensors, n_layer: int) -> dict[str, t
 def _wrong_shapes(origin: str, keys: list[str], native: Tensors) -> CheckpointError:
     shapes = grouped(f"{key} {list(native[key].shape)}" for key in keys)
     return CheckpointError(
-        f"In {origin}, these shapes do not fit the rest of the model: {shapes}.",
-        "Check that it is a plain GPT-2, and that --format, if given, is the right one.",
+        f"In {origin}, these shapes do not fit the rest of the model: {shapes}. {RUN_IT}",
+        "Or check that it is a plain GPT-2, and that --format, if given, is the right one.",
     )

@@ -68,6 +68,8 @@ class Format:
     # For what the tables cannot say, in place of "a layout fits" and of `read_tables`.
     claims: Callable[[Source], bool] | None = None
     read: Callable[[Source], Draft] | None = None
+    # The FILE:EXPRESSION that would build this model in the trainer's code, for a message.
+    expression: Callable[[Source], str | None] = lambda source: None
     export: Export | None = None
     # Set on a plugin's format: the package that it came from.
     package: str | None = None

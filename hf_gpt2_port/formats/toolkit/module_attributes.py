@@ -7,7 +7,7 @@ from typing import Any
 from hf_gpt2_port.containers.contents import Opaque
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.state_dicts import MODULE_PARTS, unsaved_tensors
-from hf_gpt2_port.errors import not_gpt2
+from hf_gpt2_port.errors import named_like, not_gpt2
 from hf_gpt2_port.formats.toolkit.arithmetic import PARTS, words
 from hf_gpt2_port.formats.toolkit.masks import require_causal
 from hf_gpt2_port.formats.toolkit.records import TRAINING, Record, Schema
@@ -47,7 +47,7 @@ def apply_module_attributes(
     for name, module in modules.items():
         attributes, kind = fields(module), _kind(module)
         if re.search(rf"(^|_)({PARTS})(_|$)", words(kind)) or kind.endswith("RMSNorm"):
-            raise not_gpt2(where, f"a {kind} module")
+            raise named_like(where, f"a {kind} module")
         for values in (attributes, fields(attributes.get("hparams"))):
             for key in HEAD_COUNT_NAMES:
                 if type(count := values.get(key)) is int and count > 0:

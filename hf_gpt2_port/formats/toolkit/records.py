@@ -111,9 +111,8 @@ def asking_about_the_rest(
         return draft
     lines = [
         f"{draft.origin} has settings that {draft.format} does not, so its code was "
-        "changed, and it may compute something else from the same tensors.",
+        f"changed, and it may compute something else from the same tensors. {RUN_IT}",
         *(f"In {where}: {some(found, 24)}" for where, found in places.items()),
-        RUN_IT,
         "Only if you know that a key changed nothing, pass --ignore-setting KEY for it.",
     ]
     if any(ACTIVATION.fullmatch(words(key)) for key in unexplained.keys() - set(ignored)):

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from itertools import islice
 from typing import Any
 
 from hf_gpt2_port.containers.contents import Opaque
@@ -11,6 +12,7 @@ from hf_gpt2_port.errors import RUN_IT, CheckpointError
 from hf_gpt2_port.model.activations import ACTIVATIONS, activation_called, canonical
 from hf_gpt2_port.model.checkpoint import Draft
 
+PLAIN_TYPES = (bool, int, float, type(None))
 HEAD_COUNT_NAMES = ("n_head", "n_heads", "num_heads", "num_attention_heads")
 
 
@@ -78,8 +80,8 @@ def asking_for_activation(draft: Draft, reason: str) -> Draft:
     """Open the question of the activation, which `reason` says that the source leaves open."""
     return replace(draft, is_activation_assumed=True).asking(
         "--activation",
-        f"{reason} Pass --activation with the one in its code: gelu_new (the tanh GELU), gelu (the "
-        f"erf GELU of nn.GELU()), relu, relu2, silu or quick_gelu.\n  If unsure: {RUN_IT}",
+        f"{reason} {RUN_IT}\n  Or pass --activation with the one in its code: gelu_new (the tanh "
+        "GELU), gelu (the erf GELU of nn.GELU()), relu, relu2, silu, quick_gelu, ...",
     )
 
 
@@ -117,3 +119,14 @@ def shown(value: object) -> str:
 
 def _malformed(where: object, key: str, value: object, wanted: str) -> CheckpointError:
     return CheckpointError(f"In {where}, {key} is {shown(value)!r}. Correct it to {wanted}.")
+
+
+def as_arguments(values: Mapping[Any, Any]) -> str:
+    """Spell recorded settings as keyword arguments. The file supplies no code: only plain words."""
+
+    def literal(value: object) -> str:
+        is_word = isinstance(value, str) and re.fullmatch(r"[\w.-]{0,40}", value)
+        return f'"{value}"' if is_word else str(value) if type(value) in PLAIN_TYPES else "..."
+
+    names = (key for key in values if isinstance(key, str) and key.isidentifier())
+    return ", ".join(f"{name}={literal(values[name])}" for name in islice(names, 64))

@@ -15,6 +15,7 @@ from hf_gpt2_port.containers.state_dicts import StateDict
 from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.formats.toolkit.layout import Layout, best_fit
 from hf_gpt2_port.formats.toolkit.records import Record, Schema
+from hf_gpt2_port.live.state import MODULE, STATE_DICT
 from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.options import ReadOptions, parse_renames
 from hf_gpt2_port.plumbing.paths import beside, homes
@@ -25,12 +26,13 @@ WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_mo
 
 @dataclass(frozen=True)
 class Source:
-    """An opened file of weights, or a live module, which has no path."""
+    """An opened file of weights, or what has no path: a module or a state dict in memory."""
 
     path: Path | None
     state: StateDict
     files: SourceFiles
     options: ReadOptions
+    is_live: bool = False  # whether it is a module, which will be run
     companions: list["Source"] = field(default_factory=list)
     # What the user should hear of, whether or not the source can be read.
     notices: list[str] = field(default_factory=list)
@@ -39,8 +41,8 @@ class Source:
 
     @property
     def is_torch(self) -> bool:
-        """Whether the file is one that PyTorch code writes."""
-        return self.state.kind in (Kind.ZIP, Kind.TORCH_LEGACY, Kind.SAFETENSORS)
+        """Whether it is something that PyTorch code writes."""
+        return self.state.kind in (None, Kind.ZIP, Kind.TORCH_LEGACY, Kind.SAFETENSORS)
 
     @property
     def is_renamed(self) -> bool:
@@ -50,7 +52,7 @@ class Source:
     @property
     def origin(self) -> str:
         """What messages call the source."""
-        return str(self.path or "the module")
+        return str(self.path or (MODULE if self.is_live else STATE_DICT))
 
     @cached_property
     def tensors(self) -> dict[str, LazyTensor]:

@@ -1,0 +1,123 @@
+"""Make any torch code compute in float64 on the CPU, without changing or copying its weights.
+
+In float32, rounding is as large as the difference between two GELU forms, or as the effect of a
+changed attention scale on a barely trained model.
+"""
+
+import itertools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map, tree_map_only
+
+CPU = torch.device("cpu")
+FUSED_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+Operation = Any  # one of torch.ops.aten
+_seeds = itertools.count()
+
+
+def widened(value: Any) -> Any:
+    """Return a tensor, dtype or device as it would be in float64 on the CPU."""
+    if isinstance(value, Tensor):
+        return value.to(CPU, widened(value.dtype))
+    if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
+        return torch.complex128 if value.is_complex else torch.float64
+    return CPU if isinstance(value, torch.device) else value
+
+
+def writes_values(operation: Operation) -> bool:
+    """Tell whether an operation writes into its first argument."""
+    return bool(operation._schema.is_mutable) and torch.Tag.inplace_view not in operation.tags
+
+
+def is_random(operation: Operation) -> bool:
+    """Tell whether an operation draws random numbers."""
+    # With dropout, attention on the CPU is never fused.
+    return torch.Tag.nondeterministic_seeded in operation.tags and operation is not FUSED_ATTENTION
+
+
+class OnCpu(TorchFunctionMode):
+    """Ignores requests for another device, which this machine may not have.
+
+    While any function mode is on, torch's transformer layers also keep off their fast path, which
+    reads some masks differently from training.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is Tensor.cuda:
+            return args[0]
+        if func is Tensor.to and len(args) > 1 and isinstance(args[1], str | int | torch.device):
+            args = (args[0], CPU, *args[2:])
+        if kwargs.get("device") is not None:
+            kwargs["device"] = CPU
+        return func(*args, **kwargs)
+
+
+class WithWideOperands(OnCpu):
+    """Also widens the stored operands whose dtype torch checks before `InFloat64` sees them."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = {k: widened(v) if k == "attn_mask" else v for k, v in (kwargs or {}).items()}
+        if func in (functional.scaled_dot_product_attention, functional.conv1d):
+            args = tuple(map(widened, args))
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class InFloat64(TorchDispatchMode):
+    """Widens each operand as it is used. A write to a `protected` storage goes to a copy of it."""
+
+    def __init__(self, protected: Collection[UntypedStorage]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._protected = protected
+        self._copies: dict[UntypedStorage, Tensor] = {}
+
+    def __torch_dispatch__(
+        self, func: Operation, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with self:  # under inference_mode, calls such as linear arrive whole
+            parts = func.decompose(*args, **kwargs)
+        if parts is not NotImplemented:
+            return parts
+        if writes_values(func) and isinstance(args[0], Tensor):
+            self._copy_before_writing(args[0])
+        if self._copies:
+            args, kwargs = tree_map_only(Tensor, self._current_copy, (args, kwargs))
+        return self.run(func, args, kwargs)
+
+    def run(self, operation: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Compute one operation."""
+        if operation.is_view:  # so that a transposed weight is still the stored one
+            return operation(*args, **kwargs)
+        if operation is torch.ops.aten.embedding.default:  # few of its rows are read
+            return widened(operation(args[0], args[1].to(args[0].device)))
+        args, kwargs = tree_map(widened, (args, kwargs))
+        if is_random(operation):  # other numbers each time, and none of the caller's
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(next(_seeds))
+                return widened(operation(*args, **kwargs))
+        result = tree_map(widened, operation(*args, **kwargs))
+        return result.zero_() if "empty" in operation.name() else result
+
+    def _copy_before_writing(self, target: Tensor) -> None:
+        storage = target.untyped_storage()
+        is_wide = target.is_cpu and target.dtype == widened(target.dtype)
+        if storage not in self._copies and (storage in self._protected or not is_wide):
+            whole = target.detach().as_strided((storage.nbytes() // target.itemsize,), (1,), 0)
+            self._copies[storage] = whole.to(CPU, widened(target.dtype), copy=True)
+
+    def _current_copy(self, tensor: Tensor) -> Tensor:
+        copy = self._copies.get(tensor.untyped_storage())
+        if copy is None:
+            return tensor
+        return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

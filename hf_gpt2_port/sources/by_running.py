@@ -1,0 +1,146 @@
+"""Read a module by running it: by a format's tables if they agree with it, or else by tracing."""
+
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from hf_gpt2_port.containers.source_files import SourceFiles
+from hf_gpt2_port.errors import CheckpointError, PortError, UsageError, ask
+from hf_gpt2_port.formats.toolkit.format import if_rounded_rows
+from hf_gpt2_port.formats.toolkit.source import WRAPPERS, Source
+from hf_gpt2_port.live.loading import copied, load_strictly
+from hf_gpt2_port.live.proof import agrees, proven
+from hf_gpt2_port.live.script.building import built_module
+from hf_gpt2_port.live.state import MODULE, module_state
+from hf_gpt2_port.live.tracing.anatomy import Anatomy, dissect
+from hf_gpt2_port.live.tracing.positions import find_context
+from hf_gpt2_port.live.tracing.refusals import following
+from hf_gpt2_port.live.tracing.trace import trace_module
+from hf_gpt2_port.live.tracing.weights import traced_draft
+from hf_gpt2_port.model.activations import canonical
+from hf_gpt2_port.model.checkpoint import LM_HEAD, SCORE, Draft
+from hf_gpt2_port.model.tensors import Tensors
+from hf_gpt2_port.options import ReadOptions
+from hf_gpt2_port.sources.by_format import noting_the_rest, read_by_format
+from hf_gpt2_port.sources.several_models import Models
+from hf_gpt2_port.transforms.values import require_finite
+
+SETTLED_BY_RUNNING = ("--activation", "--ignore-setting")
+
+
+def read_into_model(source: Source, model: str | nn.Module) -> Draft:
+    """Load a checkpoint into the model that the user names, and read that."""
+    models = Models(source, None)
+    ask(models.questions())
+    source = models.chosen()
+    # Before any code is run, so that a damaged file is the first thing that the user hears of.
+    stored = models.accounted_for(noting_the_rest(Draft(origin=source.origin, tensors={}), source))
+    building = (
+        built_module(model, source.files)
+        if isinstance(model, str)
+        else nullcontext((copied(model), "loaded the weights into a copy of the given model"))
+    )
+    with building as (module, how):
+        keys = {WRAPPERS.sub("", key): key for key in module_state(module).tensors}
+        load_strictly(module, keys, source.tensors, source.origin)
+        options: ReadOptions = {**source.options, "rename": None, "weights": None}  # now spent
+        draft = read_module(
+            Source(None, module_state(module), source.files, options, is_live=True), module
+        )
+    notes = replace(draft.notes, steps=(how, *draft.notes.steps))
+    return replace(draft, origin=source.origin, notes=notes).noting(
+        "dropped", *stored.notes.dropped
+    )
+
+
+def read_module(source: Source, module: nn.Module) -> Draft:
+    """Return a Draft that is proven to compute what the module does."""
+    options = source.options
+    weights = {name: source.state.tensors.get(name) for name, _ in module.named_parameters()}
+    require_finite(Draft(origin=MODULE, tensors={n: t for n, t in weights.items() if t}))
+    table = _by_tables(source)
+    with following():
+        anatomy = dissect(trace_module(module, options.get("call")))
+        context = find_context(
+            anatomy, options.get("context"), table.sizes.n_positions if table else None
+        )
+        if table and _fits(table, anatomy, context) and agrees(_measured(table, anatomy), anatomy):
+            draft = _measured(table, anatomy).noting(
+                "steps", "confirmed that by running the module"
+            )
+            _require_options(draft, options)
+            return proven(draft, anatomy)
+        draft = _measured(_traced(anatomy, context, table, source), anatomy)
+        _require_options(draft, options)
+        draft = proven(draft, anatomy)
+    if all(tensor.dtype != torch.float64 for tensor in module.parameters()):
+        draft = replace(draft, tensors=_rounded(draft.tensors))
+    return draft
+
+
+def _by_tables(source: Source) -> Draft | None:
+    """Read a module by its names, if they are a known trainer's. They only suggest."""
+    with suppress(PortError):
+        # What is merely tried is no part of the source, and the options are judged afterwards.
+        options: ReadOptions = {**source.options, "n_head": None, "activation": None}
+        trial = replace(source, files=SourceFiles(source.files.scratch), options=options)
+        draft = read_by_format(trial)[0].answered(*SETTLED_BY_RUNNING)
+        return None if draft.questions else draft
+    return None
+
+
+def _fits(table: Draft, anatomy: Anatomy, context: int) -> bool:
+    """Tell whether the tables' tensors could be right, with no fold that only tracing knows."""
+    sizes = table.sizes
+    found = (anatomy.trace.vocab_size, context, anatomy.width)
+    has_scale = "scale_attn_weights" in anatomy.settings and not (
+        table.has_lora and table.lora_scale is None
+    )
+    return has_scale and (sizes.vocab_size, sizes.n_positions, sizes.n_embd) == found
+
+
+def _measured(draft: Draft, anatomy: Anatomy) -> Draft:
+    """Give a draft the head count and the settings that the module showed."""
+    settings, own = anatomy.settings, draft.settings.activation_function
+    if settings.get("activation_function") == canonical(own):
+        settings["activation_function"] = own
+    draft = replace(draft, n_head=anatomy.n_head, is_activation_assumed=False)
+    return draft.with_settings(**settings)
+
+
+def _traced(anatomy: Anatomy, context: int, table: Draft | None, source: Source) -> Draft:
+    """Trace the weights. What arithmetic cannot show, such as special ids, is still the table's."""
+    rows, outputs = anatomy.trace.vocab_size, anatomy.stream.logits.width
+    is_classifier = bool(table and table.is_classifier)
+    if not anatomy.has_head or (outputs != rows and not is_classifier):
+        found = f"{outputs:,} numbers" if anatomy.has_head else "its last hidden state"
+        raise CheckpointError(
+            f"The module takes {rows:,} ids, but returns {found} and not a logit for each id.",
+            "Pass the whole language model or, in Python, call=lambda module, ids: ... with "
+            "its head. Classifiers convert only under the names of a known format.",
+        )
+    draft = traced_draft(anatomy, context, SCORE if is_classifier else LM_HEAD)
+    if table is None:
+        return replace(draft, implies_gpt2_tokenizer=if_rounded_rows(source, rows))
+    traced = {name: getattr(draft, name) for name in ("format", "tensors", "unfolded", "notes")}
+    draft = replace(table, **traced, lora_scale=None)
+    return draft.with_settings(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
+
+
+def _require_options(draft: Draft, options: ReadOptions) -> None:
+    activation = canonical(draft.settings.activation_function)
+    for flag, given, found in (
+        ("--n-head", options.get("n_head"), draft.n_head),
+        ("--activation", canonical(options.get("activation") or ""), activation),
+    ):
+        if given and given != found:
+            raise UsageError(
+                f"{flag} is {given}, but running the module shows {found}. Leave it out."
+            )
+
+
+def _rounded(tensors: Tensors) -> Tensors:
+    """Round the folded tensors to float32, now that they are proven."""
+    return {n: t.to(torch.float32) if t.dtype == torch.float64 else t for n, t in tensors.items()}
