@@ -100,7 +100,8 @@ class InFloat64(TorchDispatchMode):
         if operation.is_view:  # so that a transposed weight is still the stored one
             return operation(*args, **kwargs)
         if operation is torch.ops.aten.embedding.default:  # few of its rows are read
-            return widened(operation(args[0], args[1].to(args[0].device)))
+            # Not on a GPU, where a position past the table's end would break the user's process.
+            return widened(operation(args[0].cpu(), args[1].cpu()))
         args, kwargs = tree_map(widened, (args, kwargs))
         if is_random(operation):  # other numbers each time, and none of the caller's
             with torch.random.fork_rng(devices=[]):

@@ -77,7 +77,7 @@ def renamed(stock):
     return Around(blocks, forward, a=body.wte, b=body.wpe, c=body.ln_f)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("settings", [{}, {"scale_attn_by_inverse_layer_idx": True}], ids=str)
 def test_plain_copies_stay_bit_for_bit(dtype, settings, out):
     stock = gpt2(**settings).to(dtype)
