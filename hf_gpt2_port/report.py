@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 WIDTH = 100
+TRACED = "traced"  # the format of a model that was read with no use of its names
 # The fields that conversion.json keeps, and that are published with the model.
 RECORDED = (
     *("format", "model", "tokenizer", "steps", "dropped", "assumptions", "limits"),
@@ -63,8 +64,9 @@ class Report:
     def __str__(self) -> str:
         names = dict.fromkeys(file["name"] for file in self.source_files)
         hint = "" if self.tokenizer else " of its own; --tokenizer or --characters adds one"
+        found = "a model of its own" if self.format == TRACED else self.format
         sections = {
-            "Found": [f"{self.format} in {self.source}", *model_in_words(self.model)],
+            "Found": [f"{found} in {self.source}", *model_in_words(self.model)],
             "Read": [", ".join(names)] if names else [],
             "Tokenizer": [tokenizer_in_words(self.tokenizer) + hint],
             "Did": self.steps,

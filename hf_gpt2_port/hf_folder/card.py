@@ -16,7 +16,7 @@ from hf_gpt2_port.model.checkpoint import Checkpoint
 from hf_gpt2_port.options import CardOptions, texts
 from hf_gpt2_port.plumbing.arguments import flag_name
 from hf_gpt2_port.plumbing.paths import user_path
-from hf_gpt2_port.report import Report, checks_in_words, model_in_words, tokenizer_in_words
+from hf_gpt2_port.report import TRACED, Report, checks_in_words, model_in_words, tokenizer_in_words
 
 TAGS = ["gpt2", "hf-gpt2-port"]
 START, END = "<!-- hf-gpt2-port: start -->", "<!-- hf-gpt2-port: end -->"
@@ -90,6 +90,7 @@ def _section(checkpoint: Checkpoint, report: Report) -> str:
         for file in report.source_files
     ]
     origin = "these files" if files else "a module in memory"
+    how = "by running the model" if report.format == TRACED else f"in the `{report.format}` format"
     parts = [
         f"## Use\n\n````python\n{example}\n````",
         _gguf(checkpoint),
@@ -98,7 +99,7 @@ def _section(checkpoint: Checkpoint, report: Report) -> str:
             [*model_in_words(report.model), f"tokenizer: {tokenizer_in_words(report.tokenizer)}"]
         ),
         "## Conversion",
-        f"hf-gpt2-port converted the weights from {origin}, in the `{report.format}` format.",
+        f"hf-gpt2-port converted the weights from {origin}, {how}.",
         _bullets(files),
         *(
             f"### {title}\n\n{_bullets(lines)}"

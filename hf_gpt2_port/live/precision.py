@@ -68,7 +68,7 @@ class WithWideOperands(OnCpu):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = {k: widened(v) if k == "attn_mask" else v for k, v in (kwargs or {}).items()}
-        if func in (functional.scaled_dot_product_attention, functional.conv1d):
+        if func in (functional.scaled_dot_product_attention, functional.conv1d, torch.prelu):
             args = tuple(map(widened, args))
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -102,6 +102,8 @@ class InFloat64(TorchDispatchMode):
         if operation is torch.ops.aten.embedding.default:  # few of its rows are read
             # Not on a GPU, where a position past the table's end would break the user's process.
             return widened(operation(args[0].cpu(), args[1].cpu()))
+        if operation is torch.ops.aten.full.default and isinstance(args[1], float):
+            kwargs = {"dtype": torch.float64} | kwargs  # it may be given finfo(x.dtype).min
         args, kwargs = tree_map(widened, (args, kwargs))
         if is_random(operation):  # other numbers each time, and none of the caller's
             with torch.random.fork_rng(devices=[]):

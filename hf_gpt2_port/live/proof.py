@@ -2,17 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from hf_gpt2_port.errors import some
-from hf_gpt2_port.live.running import RunError
 from hf_gpt2_port.live.tracing.anatomy import Anatomy
 from hf_gpt2_port.live.tracing.attention import find_products, require_causal_mask
-from hf_gpt2_port.live.tracing.graph import close
 from hf_gpt2_port.live.tracing.refusals import NotGpt2Error, seen
 from hf_gpt2_port.live.tracing.trace import Trace
 from hf_gpt2_port.model import reference
@@ -48,7 +45,7 @@ def proven(draft: Draft, anatomy: Anatomy) -> Draft:
         samples.append(sample)
         errors.append(error)
     draft = replace(draft, proof=Proof(samples, max(errors)))
-    return draft.noting("limits", *_special_ids(checkpoint, anatomy), *_other_in_training(trace))
+    return draft.noting("limits", *_special_ids(checkpoint, anatomy), *trace.notes)
 
 
 def _lengths(trace: Trace, draft: Draft) -> list[int]:
@@ -87,20 +84,6 @@ def _special_ids(checkpoint: Checkpoint, anatomy: Anatomy) -> Iterator[str]:
             f"the module treats the id {some(special)} specially, as with a padding mask, and the "
             "result does not; they agree on inputs without it, so hide it with attention_mask"
         )
-
-
-def _other_in_training(trace: Trace) -> Iterator[str]:
-    """Tell of a nanoGPT fork that has changed only one of its two ways to the logits."""
-    ids = trace.random_ids(trace.length)
-    training = replace(trace.runner, call=lambda module, ids: module(ids, targets=ids))
-    with suppress(RunError, IndexError):
-        if trace.output.length == 1:
-            logits, last = training.run(ids)[trace.output_index], trace.run(ids)
-            if not close(logits.flatten()[-last.numel() :], last[0]):
-                yield (
-                    "given targets, the module computes other logits than it does for sampling; "
-                    "for those, convert it with call=lambda module, ids: module(ids, ids)"
-                )
 
 
 def _refusal(trace: Trace, length: int, error: float) -> NotGpt2Error:

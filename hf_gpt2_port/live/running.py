@@ -61,7 +61,7 @@ class Runner:
                 return list(_tensors_in(self.call(self.module, ids[None].clone())))
         except Exception as error:
             raise RunError(
-                f"The module could not be run on {len(ids)} token ids: {described(error)}.",
+                f"The module could not be run on {len(ids)} ids, in float64: {described(error)}.",
                 "If its forward needs more than the ids, convert it in Python with "
                 "call=lambda module, ids: module(ids, ...).",
             ) from error

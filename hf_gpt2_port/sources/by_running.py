@@ -1,6 +1,6 @@
 """Read a module by running it: by a format's tables if they agree with it, or else by tracing."""
 
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 
 import torch
@@ -8,7 +8,7 @@ from torch import nn
 
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import CheckpointError, PortError, UsageError, ask
-from hf_gpt2_port.formats.toolkit.format import if_rounded_rows
+from hf_gpt2_port.formats.toolkit.format import Format, if_rounded_rows
 from hf_gpt2_port.formats.toolkit.source import WRAPPERS, Source
 from hf_gpt2_port.live.loading import copied, load_strictly
 from hf_gpt2_port.live.proof import agrees, proven
@@ -24,60 +24,54 @@ from hf_gpt2_port.model.checkpoint import LM_HEAD, SCORE, Draft
 from hf_gpt2_port.model.tensors import Tensors
 from hf_gpt2_port.options import ReadOptions
 from hf_gpt2_port.sources.by_format import noting_the_rest, read_by_format
+from hf_gpt2_port.sources.contradictions import asking_about_contradictions
 from hf_gpt2_port.sources.several_models import Models
 from hf_gpt2_port.transforms.values import require_finite
 
 SETTLED_BY_RUNNING = ("--activation", "--ignore-setting")
 
 
-def read_into_model(source: Source, model: str | nn.Module) -> Draft:
+def read_into_model(source: Source, model: str | nn.Module, trainer: Format | None) -> Draft:
     """Load a checkpoint into the model that the user names, and read that."""
     models = Models(source, None)
     ask(models.questions())
     source = models.chosen()
     # Before any code is run, so that a damaged file is the first thing that the user hears of.
-    stored = models.accounted_for(noting_the_rest(Draft(origin=source.origin, tensors={}), source))
-    building = (
-        built_module(model, source.files)
-        if isinstance(model, str)
-        else nullcontext((copied(model), "loaded the weights into a copy of the given model"))
-    )
-    with building as (module, how):
+    rest = models.accounted_for(noting_the_rest(Draft(origin=source.origin, tensors={}), source))
+    with _built(model, source.files) as (module, how):
         keys = {WRAPPERS.sub("", key): key for key in module_state(module).tensors}
         load_strictly(module, keys, source.tensors, source.origin)
         options: ReadOptions = {**source.options, "rename": None, "weights": None}  # now spent
-        draft = read_module(
-            Source(None, module_state(module), source.files, options, is_live=True), module
-        )
+        live = Source(None, module_state(module), source.files, options, is_live=True)
+        draft = read_module(live, module).noting("dropped", *rest.notes.dropped)
     notes = replace(draft.notes, steps=(how, *draft.notes.steps))
-    return replace(draft, origin=source.origin, notes=notes).noting(
-        "dropped", *stored.notes.dropped
-    )
+    draft = replace(draft, origin=source.origin, notes=notes)
+    return asking_about_contradictions(draft, source, trainer, live.module_config())
 
 
 def read_module(source: Source, module: nn.Module) -> Draft:
     """Return a Draft that is proven to compute what the module does."""
-    options = source.options
-    weights = {name: source.state.tensors.get(name) for name, _ in module.named_parameters()}
-    require_finite(Draft(origin=MODULE, tensors={n: t for n, t in weights.items() if t}))
+    options, stored = source.options, source.state.tensors
+    weights = {name: stored[name] for name, _ in module.named_parameters() if name in stored}
+    require_finite(Draft(origin=MODULE, tensors=weights))
     table = _by_tables(source)
     with following():
         anatomy = dissect(trace_module(module, options.get("call")))
-        context = find_context(
-            anatomy, options.get("context"), table.sizes.n_positions if table else None
-        )
-        if table and _fits(table, anatomy, context) and agrees(_measured(table, anatomy), anatomy):
-            draft = _measured(table, anatomy).noting(
-                "steps", "confirmed that by running the module"
-            )
-            _require_options(draft, options)
-            return proven(draft, anatomy)
-        draft = _measured(_traced(anatomy, context, table, source), anatomy)
+        likely = table.sizes.n_positions if table else None
+        context = find_context(anatomy, options.get("context"), likely)
+        draft = _confirmed(table, anatomy, context) or _traced(anatomy, context, table, source)
         _require_options(draft, options)
         draft = proven(draft, anatomy)
-    if all(tensor.dtype != torch.float64 for tensor in module.parameters()):
-        draft = replace(draft, tensors=_rounded(draft.tensors))
-    return draft
+    is_float64 = any(tensor.dtype == torch.float64 for tensor in weights.values())
+    return draft if is_float64 else replace(draft, tensors=_rounded(draft.tensors))
+
+
+def _built(
+    model: str | nn.Module, files: SourceFiles
+) -> AbstractContextManager[tuple[nn.Module, str]]:
+    if isinstance(model, str):
+        return built_module(model, files)
+    return nullcontext((copied(model), "loaded the weights into a copy of the given model"))
 
 
 def _by_tables(source: Source) -> Draft | None:
@@ -91,14 +85,15 @@ def _by_tables(source: Source) -> Draft | None:
     return None
 
 
-def _fits(table: Draft, anatomy: Anatomy, context: int) -> bool:
-    """Tell whether the tables' tensors could be right, with no fold that only tracing knows."""
-    sizes = table.sizes
+def _confirmed(table: Draft | None, anatomy: Anatomy, context: int) -> Draft | None:
+    """Return the tables' draft if it computes what the module does, with nothing more to fold."""
+    if table is None or not anatomy.scale_settings or (table.has_lora and table.lora_scale is None):
+        return None
+    sizes, draft = table.sizes, _measured(table, anatomy)
     found = (anatomy.trace.vocab_size, context, anatomy.width)
-    has_scale = "scale_attn_weights" in anatomy.settings and not (
-        table.has_lora and table.lora_scale is None
-    )
-    return has_scale and (sizes.vocab_size, sizes.n_positions, sizes.n_embd) == found
+    if (sizes.vocab_size, sizes.n_positions, sizes.n_embd) != found or not agrees(draft, anatomy):
+        return None
+    return draft.noting("steps", "confirmed the settings by running the module")
 
 
 def _measured(draft: Draft, anatomy: Anatomy) -> Draft:
@@ -123,10 +118,11 @@ def _traced(anatomy: Anatomy, context: int, table: Draft | None, source: Source)
         )
     draft = traced_draft(anatomy, context, SCORE if is_classifier else LM_HEAD)
     if table is None:
-        return replace(draft, implies_gpt2_tokenizer=if_rounded_rows(source, rows))
+        return _measured(
+            replace(draft, implies_gpt2_tokenizer=if_rounded_rows(source, rows)), anatomy
+        )
     traced = {name: getattr(draft, name) for name in ("format", "tensors", "unfolded", "notes")}
-    draft = replace(table, **traced, lora_scale=None)
-    return draft.with_settings(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
+    return _measured(replace(table, **traced, lora_scale=None), anatomy)
 
 
 def _require_options(draft: Draft, options: ReadOptions) -> None:

@@ -174,8 +174,8 @@ def _is_model(path: Path, files: SourceFiles, options: ReadOptions) -> bool:
     trial = SourceFiles(files.scratch)  # what is merely looked at is no part of the source
     try:
         state = open_weights(path, trial, options.get("weights"))
-        if options.get("model") is not None:  # then any names will do
-            return any(key.endswith(".weight") for key in state.tensors)
+        if options.get("model") is not None:  # then any names will do, but an optimizer's
+            return any("." in key and not key.startswith("state.") for key in state.tensors)
         return bool(detection.claimants(Source(path, state, trial, options)))
     except CheckpointError:
         return False

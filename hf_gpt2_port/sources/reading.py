@@ -62,9 +62,9 @@ def _read_weights(source: Source, top: Path | None) -> Draft:
         return with_tokenizer(*read_by_format(source), top)
     from hf_gpt2_port.sources.by_running import read_into_model
 
-    # A fork still keeps its tokenizer where the trainer does.
+    # A fork still keeps its settings and its tokenizer where the trainer does.
     trainer = next(iter(claimants(source)), None)
-    return with_tokenizer(read_into_model(source, model), source, trainer, top)
+    return with_tokenizer(read_into_model(source, model, trainer), source, trainer, top)
 
 
 def _require_suited(options: ReadOptions, *, is_module: bool) -> None:

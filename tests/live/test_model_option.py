@@ -303,3 +303,20 @@ def test_an_unknown_layout_leads_with_the_command(model, capsys):
 def test_options_for_a_run_need_a_model(model, out):
     assert "Name it with --model" in refusal("model.pth", out, context=8)
     assert "module already" in refusal(model, out, model=model)
+
+
+def test_a_model_that_contradicts_the_record_is_asked_about(model, out):
+    given = script(SETTINGS, MODEL)
+    path = saved({"model": model.state_dict(), "args": {"n_head": 4, "lr": 1}}, Path("a.pt"))
+    assert "n_head=4, not 2" in refusal(path, out, model=given)
+    assert (
+        "n_head" in hf_gpt2_port.inspect(path, model=given, ignore_setting="n_head").assumptions[0]
+    )
+
+    own = {"n_head": 2, "use_mup": True, "dropout": 0.2}
+    saved({"model": model.state_dict(), "model_args": own, "args": {"n_head": 4}}, path)
+    model.layer = type(model.layer)(16, 2, 32, batch_first=True, norm_first=True)
+    model.config = own | {"use_mup": False, "dropout": 0.0}
+    assert "has: use_mup=True, not False." in refusal(path, out, model=model)
+    model.config["use_mup"] = True
+    assert not hf_gpt2_port.inspect(path, model=model).needs

@@ -203,11 +203,16 @@ def test_call_serves_a_forward_that_needs_more(out):
     assert torch.allclose(converted(ONE).logits, plain(ONE), atol=1e-4)
 
 
-def test_other_logits_in_training_are_stated():
-    module = HomeMade(output="last")
+def test_a_factor_that_sampling_leaves_out_is_kept_and_stated():
+    module = HomeMade().eval()
     plain = module.forward
-    module.forward = lambda ids, targets=None: plain(ids) * (1 if targets is None else 2)
+    module.forward = lambda ids, targets=None: (
+        plain(ids)[:, -1:] if targets is None else plain(ids) / 4
+    )
     assert "given targets" in hf_gpt2_port.inspect(module).limits[0]
+    assert torch.allclose(hf_gpt2_port.load(module)(ONE).logits, plain(ONE) / 4, atol=1e-4)
+    sampling = hf_gpt2_port.load(module, call=lambda module, ids: module(ids))
+    assert torch.allclose(sampling(ONE).logits, plain(ONE), atol=1e-4)
 
 
 def test_a_module_without_its_head_is_refused(out):
@@ -226,6 +231,7 @@ class Result:
     [
         lambda self, ids: self.inner(ids.to("cuda")) + torch.zeros(1, device="cuda:1"),
         lambda self, ids: self.inner(ids.cuda()).half(),
+        lambda self, ids: self.inner(ids).maximum(torch.full((), torch.finfo(torch.double).min)),
         lambda self, ids: Result(self.inner(ids)),
         lambda self, ids: self.inner(ids[None] if ids.ndim == 1 else None)[0],
         lambda self, ids: self.inner(ids) if torch.rand([]) < 2 else None,
@@ -233,7 +239,17 @@ class Result:
         torch.inference_mode()(lambda self, ids: self.inner(ids)),
         torch.autocast("cpu")(lambda self, ids: self.inner(ids)),
     ],
-    ids=["device", "casts", "dataclass", "no batch", "rand", "parallel", "inference", "autocast"],
+    ids=[
+        "device",
+        "casts",
+        "finfo",
+        "dataclass",
+        "no batch",
+        "rand",
+        "parallel",
+        "inference",
+        "autocast",
+    ],
 )
 def test_habits_that_change_nothing(forward):
     module = Around(HomeMade(attention="sdpa"), forward, lock=threading.Lock())

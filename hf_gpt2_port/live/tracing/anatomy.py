@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from hf_gpt2_port.live.tracing.attention import Heads, find_products, read_heads
@@ -14,6 +14,8 @@ from hf_gpt2_port.live.tracing.refusals import Refusals, seen
 from hf_gpt2_port.live.tracing.stream import EXTRA_PATHS, Step, Stream, find_stream, only_shifts
 from hf_gpt2_port.live.tracing.trace import Trace, require_causal, require_repeatable
 
+SCALE_SETTINGS = ("scale_attn_weights", "scale_attn_by_inverse_layer_idx")
+SCALES = ((True, False), (True, True), (False, False), (False, True))
 # A scale that was computed in float32 is still the usual one.
 SCALE_TOLERANCE = 1e-7
 
@@ -75,20 +77,23 @@ class Anatomy:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What it shows of Settings. An attention scale that GPT-2 has no setting for is absent."""
+        """What it shows of Settings. Any other attention scale is folded, to leave the usual."""
         mlps = [branch.mlp for branch in self.branches if branch.mlp]
         found: dict[str, Any] = {"layer_norm_epsilon": self.final_norm.epsilon}
         found |= {"activation_function": mlps[0].activation} if mlps else {}
-        return found | next(self._scale_settings(), {})
+        return found | dict(zip(SCALE_SETTINGS, self.scale_settings or SCALES[0], strict=True))
 
-    def _scale_settings(self) -> Iterator[dict[str, bool]]:
+    @cached_property
+    def scale_settings(self) -> tuple[bool, bool] | None:
+        """The values of SCALE_SETTINGS that give every head its scale, if there are any."""
         layers = [(n, block[0]) for n, block in enumerate(self.blocks) if block[0]]
         scales = [(n, heads.scales) for n, branch in layers for heads in branch.heads]
-        for by_size, by_layer in ((True, False), (True, True), (False, False), (False, True)):
+        for by_size, by_layer in SCALES:
             scale = (self.width // self.n_head) ** -0.5 if by_size else 1.0
             ratios = (found * (n + 1 if by_layer else 1) / scale for n, found in scales)
             if all(close(ratio, ratio.new_ones(()), SCALE_TOLERANCE) for ratio in ratios):
-                yield {"scale_attn_weights": by_size, "scale_attn_by_inverse_layer_idx": by_layer}
+                return by_size, by_layer
+        return None
 
 
 def dissect(trace: Trace) -> Anatomy:
@@ -141,7 +146,7 @@ def _read_branch(trace: Trace, step: Step, known: dict[Node, Heads]) -> Branch:
     norm = _read_first_norm(step, common_dominator(products or step.bends[-1:]))
     bends = [node for node in step.bends if node.number > norm.output.node.number]
     if not bends:
-        raise seen("a branch that is only a norm", step.place)
+        raise seen("an MLP with no activation", step.place)
     branch = Branch(step, norm, heads, None if products else read_mlp(trace, bends))
     if len(products) != 2 * len(heads):  # its attention has been refused
         return branch

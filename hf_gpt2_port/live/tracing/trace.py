@@ -1,7 +1,7 @@
 """Find out how a module is called and what it returns, and record one forward pass of it."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -34,6 +34,7 @@ class Trace:
     output_index: int  # among the tensors that the module returns
     # The ids that the module tests for, as for a padding mask. Inputs avoid them.
     special_ids: list[int]
+    notes: tuple[str, ...] = ()
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -88,7 +89,8 @@ def trace_module(module: nn.Module, call: Call | None) -> Trace:
                 continue
             # A wrong orientation can broadcast without an error.
             if any(node.is_product and node.shape[-2] == length for node in first.nodes):
-                return _recorded(runner, first, length)
+                trace = _recorded(runner, first, length)
+                return trace if call else _as_in_training(trace)
             ran += [first] if runner is runners[0] else []
         if ran:
             raise seen("no attention" if ran[0].lookups else "no embedding of the token ids")
@@ -115,6 +117,28 @@ def require_causal(trace: Trace) -> None:
     changed = torch.cat([ids[:-1], others[others != ids[-1]][:1]])
     if trace.output.length > 1 and not close(trace.run(changed)[:-1], trace.run(ids)[:-1]):
         raise seen("outputs that are not causal: the last token changes earlier ones", advice=A_BUG)
+
+
+def _as_in_training(trace: Trace) -> Trace:
+    """Prefer the logits that were trained, where a fork has left out a factor for sampling.
+
+    nanoGPT has two ways to its logits: all of them given targets, and otherwise only the last.
+    """
+    if trace.output.length > 1:
+        return trace
+    runner = replace(trace.runner, call=lambda module, ids: module(ids, targets=ids))
+    try:
+        training = _recorded(runner, trace.recorder, trace.length)
+    except UsageError:
+        return trace
+    ids = trace.random_ids(trace.length)
+    if training.output.width != trace.output.width or close(training.run(ids)[-1:], trace.run(ids)):
+        return trace
+    note = (
+        "the module computes other logits for sampling than it does given targets, as in training; "
+        "these are the trained ones, and call=lambda module, ids: module(ids) takes the others"
+    )
+    return replace(training, notes=(note,))
 
 
 def _short_lengths(runner: Runner) -> list[int]:

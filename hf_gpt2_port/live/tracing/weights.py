@@ -18,8 +18,8 @@ from hf_gpt2_port.live.tracing.positions import embedding_stretch, position_tabl
 from hf_gpt2_port.model.checkpoint import EMBEDDING, HEAD_BIAS, Draft, Notes, Sizes
 from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.plumbing import progress
+from hf_gpt2_port.report import TRACED
 
-FORMAT = "traced"
 STEPS = {
     "traced": "read the weights off the operations of a forward pass, with no use of names",
     "heads": "stacked the heads, which are computed one by one",
@@ -49,7 +49,7 @@ def traced_draft(anatomy: Anatomy, context: int, head_name: str) -> Draft:
     tensors = fitting.completed()
     unfolded = {name: tensors.pop(name) for name in [HEAD_BIAS] if name in tensors}
     notes = Notes(steps=tuple(fitting.steps.values()), dropped=_unused(anatomy))
-    return Draft(origin=MODULE, format=FORMAT, tensors=tensors, unfolded=unfolded, notes=notes)
+    return Draft(origin=MODULE, format=TRACED, tensors=tensors, unfolded=unfolded, notes=notes)
 
 
 class _Fitting:
@@ -90,7 +90,7 @@ class _Fitting:
         n_head, size = self.anatomy.n_head, self.anatomy.width // self.anatomy.n_head
         queries, keys, values = _by_head(branch, into)
         self._as_product(torch.cat([*queries, *keys, *values], 1)[:-1])
-        if "scale_attn_weights" not in self.anatomy.settings:
+        if not self.anatomy.scale_settings:
             scales = torch.cat([heads.scales for heads in branch.heads]).tolist()
             queries = [q * s * math.sqrt(size) for q, s in zip(queries, scales, strict=True)]
             if not math.isclose(scales[0], branch.heads[0].size ** -0.5):
