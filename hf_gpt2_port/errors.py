@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EIO, errno.EMFILE)
-# The one way to convert a fork that cannot be wrong, so it comes first wherever one is suspected.
-# A session fills in these three as far as it can.
+# The gaps in RUN_IT, which a session fills in as far as it can.
 ANY_SOURCE, ANY_OUTPUT, ANY_MODEL = "-i CKPT", "-o OUT", "--model 'FILE.py:YourModel(...)'"
+# The one way to convert a fork that cannot be wrong, so it comes first wherever one is suspected.
 RUN_IT = (
     "Name its code, which is then run to prove the result:\n"
     f"    gpt2-port convert {ANY_SOURCE} {ANY_OUTPUT} {ANY_MODEL}"
@@ -71,6 +71,11 @@ def damaged(file: object, cause: str) -> CheckpointError:
     return CheckpointError(f"{file} is damaged: {cause}.", "Copy or download it again.")
 
 
+def not_utf8(file: object) -> CheckpointError:
+    """Make the error for a text in another encoding."""
+    return CheckpointError(f"{file} is not UTF-8 text.", "Save it again as UTF-8.")
+
+
 def not_gpt2(file: object, seen: str) -> CheckpointError:
     """Make the error for a model with a feature that stock GPT-2 lacks."""
     return CheckpointError(
@@ -82,8 +87,9 @@ def not_gpt2(file: object, seen: str) -> CheckpointError:
 def named_like(file: object, seen: str) -> CheckpointError:
     """Make the error for names that suggest such a feature, which only running could rule out."""
     return CheckpointError(
-        f"{file} seems to have {seen}, which stock GPT-2 cannot compute. If only the names are "
-        f"alike: {RUN_IT}\n  Otherwise, use a converter for that architecture."
+        f"{file} seems to have {seen}, which stock GPT-2 cannot compute.",
+        f"If only the names are alike: {RUN_IT}\n"
+        "  Otherwise, use a converter for that architecture.",
     )
 
 

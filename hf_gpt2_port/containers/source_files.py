@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_gpt2_port.containers.sniffing import refuse_placeholder
-from hf_gpt2_port.errors import CheckpointError, damaged
+from hf_gpt2_port.errors import CheckpointError, damaged, not_utf8
 from hf_gpt2_port.plumbing import limits
 from hf_gpt2_port.plumbing.hashing import Hasher
 from hf_gpt2_port.plumbing.paths import map_file, stamp
@@ -56,9 +56,7 @@ class SourceFiles:
         try:
             return self._side_file(path).read_text(encoding="utf-8-sig")
         except UnicodeDecodeError as error:
-            raise CheckpointError(
-                f"{path} is not UTF-8 text.", "Save it again as UTF-8."
-            ) from error
+            raise not_utf8(path) from error
 
     def json(self, path: Path) -> dict[str, Any]:
         """Read a small file that holds a JSON object."""

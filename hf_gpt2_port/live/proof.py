@@ -12,7 +12,7 @@ from hf_gpt2_port.live.tracing.anatomy import Anatomy
 from hf_gpt2_port.live.tracing.attention import find_products, require_causal_mask
 from hf_gpt2_port.live.tracing.refusals import NotGpt2Error, seen
 from hf_gpt2_port.live.tracing.trace import Trace
-from hf_gpt2_port.model import reference
+from hf_gpt2_port.model import probes, reference
 from hf_gpt2_port.model.checkpoint import Checkpoint, Draft, Proof, Sample
 from hf_gpt2_port.transforms.folds import fold
 
@@ -62,14 +62,20 @@ def _compared(checkpoint: Checkpoint, anatomy: Anatomy, ids: Tensor) -> tuple[Sa
     head, error = checkpoint.tensors[checkpoint.head_name], 0.0
     for rows, expected in zip(*(x.split(POSITIONS_AT_ONCE) for x in (hidden, output)), strict=True):
         found = reference.project(rows, head) if anatomy.has_head else rows
-        if found.shape != expected.shape:
-            return Sample(ids[None], output[None], anatomy.has_head), math.inf, False
-        if anatomy.has_head and not checkpoint.is_classifier:
-            found, expected = found.log_softmax(1), expected.log_softmax(1)
-        error = max(error, (found - expected).abs().nan_to_num(math.inf).max().item())
+        error = max(error, _distance(checkpoint, found, expected, are_logits=anatomy.has_head))
     largest = max(1.0, *(abs(end.item()) for end in output.aminmax()))
     is_same = math.isfinite(largest) and error <= RELATIVE_TOLERANCE * largest
     return Sample(ids[None], output[None].float(), anatomy.has_head), error, is_same
+
+
+def _distance(
+    checkpoint: Checkpoint, found: Tensor, expected: Tensor, *, are_logits: bool
+) -> float:
+    if found.shape != expected.shape:
+        return math.inf
+    if are_logits:
+        return probes.largest_difference(checkpoint, found, expected)
+    return (found - expected).abs().nan_to_num(math.inf).max().item()
 
 
 def _special_ids(checkpoint: Checkpoint, anatomy: Anatomy) -> Iterator[str]:

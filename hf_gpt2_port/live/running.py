@@ -38,6 +38,11 @@ class Runner:
         plain = (value for value in attributes if isinstance(value, Tensor))
         return [*self.module.parameters(), *self.module.buffers(), *plain]
 
+    @property
+    def sizes(self) -> set[int]:
+        """The lengths of those tensors' axes, one of which is usually the context."""
+        return {size for tensor in self.tensors for size in tensor.shape}
+
     @cached_property
     def storages(self) -> set[UntypedStorage]:
         """The memory of those tensors, which a run must not write to."""

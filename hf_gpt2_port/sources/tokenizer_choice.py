@@ -100,12 +100,12 @@ def _named(source: Source, rows: int) -> Vocabulary | None:
     if text := options.get("characters"):
         count = rows - len(texts(options.get("extra_tokens")))
         return characters_of_text(user_path(text), source.files, count)
+    if given in (None, ""):
+        return None
     if not isinstance(given, str | os.PathLike):
-        return None if given is None else read_object(given, source.files.scratch)
-    path = (
-        obtain(given, source.files, options.get("base_url"), weights=False).path if given else None
-    )
-    return read_tokenizer(path, source.files) if path else None
+        return read_object(given, source.files.scratch)
+    path = obtain(given, source.files, options.get("base_url"), weights=False).path
+    return read_tokenizer(path, source.files)
 
 
 def _attached(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hf_gpt2_port.containers.pickles import fields, read_pickle
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.errors import CheckpointError, UsageError, unsupported
+from hf_gpt2_port.errors import CheckpointError, UsageError, not_utf8, unsupported
 from hf_gpt2_port.model.vocabulary import (
     CHARACTERS,
     Vocabulary,
@@ -41,7 +41,7 @@ def characters_of_text(path: Path, files: SourceFiles, count: int) -> Vocabulary
             for piece in iter(partial(text.read, CHARACTERS_AT_ONCE), ""):
                 found.update(piece)
     except UnicodeDecodeError as error:
-        raise CheckpointError(f"{path} is not UTF-8 text.", "Save it again as UTF-8.") from error
+        raise not_utf8(path) from error
     if len(found) == count + 1:  # training may have kept the mark as a character, or never had it
         found.discard(BYTE_ORDER_MARK)
     if len(found) != count:

@@ -18,8 +18,9 @@ GPT2_PATTERNS = (
     r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s",
 )
 # A byte that is printable spells itself, and the others take the letters from 256 on, in order.
-_OTHERS = iter(sorted(letter for letter in ByteLevel.alphabet() if ord(letter) > 255))
-LETTERS = [chr(n) if chr(n) in ByteLevel.alphabet() else next(_OTHERS) for n in range(256)]
+_ALPHABET = set(ByteLevel.alphabet())
+_OTHERS = iter(sorted(letter for letter in _ALPHABET if ord(letter) > 255))
+LETTERS = [chr(n) if chr(n) in _ALPHABET else next(_OTHERS) for n in range(256)]
 
 
 def ranked_bpe(ranks: Mapping[bytes, int], special: Mapping[str, int], pattern: str) -> Vocabulary:

@@ -189,6 +189,7 @@ def _expected_shapes(origin: str, tensors: Tensors, n_layer: int) -> dict[str, t
 def _wrong_shapes(origin: str, keys: list[str], native: Tensors) -> CheckpointError:
     shapes = grouped(f"{key} {list(native[key].shape)}" for key in keys)
     return CheckpointError(
-        f"In {origin}, these shapes do not fit the rest of the model: {shapes}. {RUN_IT}",
-        "Or check that it is a plain GPT-2, and that --format, if given, is the right one.",
+        f"In {origin}, these shapes do not fit the rest of the model: {shapes}.",
+        f"{RUN_IT}\n  Or check that it is a plain GPT-2, and that --format, if given, is the "
+        "right one.",
     )

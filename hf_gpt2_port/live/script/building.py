@@ -12,6 +12,7 @@ from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -92,7 +93,11 @@ def _evaluated(path: Path, statements: list[Statement], expression: ast.expr) ->
 def _run(statements: list[Statement], expression: ast.expr) -> object:
     script = sys.modules[SCRIPT]
     flags = 0
-    with _NoTraining(), _replaced(torch, "save", _stop_saving), torch.random.fork_rng(devices=[]):
+    with (
+        _NoTraining(),
+        patch.object(torch, "save", _stop_saving),
+        torch.random.fork_rng(devices=[]),
+    ):
         for statement in statements:
             tree = ast.Module([statement.tree], [])
             code = compile(tree, statement.file, "exec", flags, dont_inherit=True)
@@ -119,7 +124,7 @@ def _as_a_script(path: Path, folders: list[Path]) -> Iterator[None]:
             "stdin": io.StringIO(),
             "dont_write_bytecode": True,
         }.items():
-            stack.enter_context(_replaced(sys, name, value))
+            stack.enter_context(patch.object(sys, name, value))
         stack.enter_context(redirect_stdout(nowhere))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         sys.modules[SCRIPT] = script  # where dataclasses look for it
@@ -131,16 +136,6 @@ def _as_a_script(path: Path, folders: list[Path]) -> Iterator[None]:
             for name in new:
                 if name == SCRIPT or name.partition(".")[0] in own:
                     del sys.modules[name]
-
-
-@contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 def _import_folders(path: Path, statements: list[Statement]) -> list[Path]:

@@ -32,8 +32,7 @@ def find_context(anatomy: Anatomy, given: int | None, likely: int | None) -> int
         return given
     if trace.has_fixed_length:
         return trace.length
-    shapes = {tensor.shape for tensor in trace.runner.tensors}
-    sizes = {size for shape in shapes for size in shape}
+    shapes, sizes = {tensor.shape for tensor in trace.runner.tensors}, trace.runner.sizes
     limit = likely or _longest(embeds, trace.length, LONGEST_TABLE, sizes)
     # A mask may be shorter than the table. If it is stored, then as a square.
     most = max([LONGEST_MASK, *(shape[-1] for shape in shapes if shape[-2:-1] == shape[-1:] != ())])

@@ -48,7 +48,7 @@ class Recorder(InFloat64):
 
     def __init__(self, runner: Runner, ids: Tensor, last: int | None = None) -> None:
         super().__init__(runner.storages)
-        self._runner, self._ids, self._last = runner, ids, last
+        self.ids, self._runner, self._last = ids, runner, last
         self.nodes = [Node(0, "ids", "", torch.clone, ((), {}), ids)]
         self.lookups: list[Lookup] = []
         # Each tests ids as the module did, say for padding.
@@ -66,7 +66,7 @@ class Recorder(InFloat64):
         """Run the module, and return each of its outputs with the node that gave it."""
         try:
             with self._following_submodules():
-                outputs = self._runner.run(self._ids, self)
+                outputs = self._runner.run(self.ids, self)
         except Enough:
             return []
         return [(output, self._source(self._current_copy(output))) for output in outputs]
@@ -117,13 +117,13 @@ class Recorder(InFloat64):
                 )
 
     def _are_ids(self, tensor: Tensor) -> bool:
-        return not tensor.is_floating_point() and tensor.flatten().tolist() == self._ids.tolist()
+        return not tensor.is_floating_point() and tensor.flatten().tolist() == self.ids.tolist()
 
     def _are_one_hot(self, tensor: Tensor) -> bool:
-        fits = tensor.dtype == torch.long and tensor.shape[:-1].numel() == len(self._ids)
+        fits = tensor.dtype == torch.long and tensor.shape[:-1].numel() == len(self.ids)
         return (
             fits
-            and int(tensor.count_nonzero()) == len(self._ids)
+            and int(tensor.count_nonzero()) == len(self.ids)
             and self._are_ids(tensor.argmax(-1))
         )
 

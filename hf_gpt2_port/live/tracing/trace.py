@@ -29,12 +29,21 @@ class Trace:
 
     runner: Runner
     recorder: Recorder
-    length: int
     output: Port
     output_index: int  # among the tensors that the module returns
     # The ids that the module tests for, as for a padding mask. Inputs avoid them.
     special_ids: list[int]
     notes: tuple[str, ...] = ()
+
+    @property
+    def length(self) -> int:
+        """The number of ids that it was recorded on."""
+        return len(self.recorder.ids)
+
+    @cached_property
+    def result(self) -> Tensor:
+        """The module's output for those ids."""
+        return self.run(self.recorder.ids)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -99,11 +108,9 @@ def trace_module(module: nn.Module, call: Call | None) -> Trace:
 
 def require_repeatable(trace: Trace) -> None:
     """Refuse a module whose outputs are not finite, or differ from one run to the next."""
-    ids = trace.random_ids(trace.length)
-    output = trace.run(ids)
-    if not output.isfinite().all():
+    if not trace.result.isfinite().all():
         raise seen("outputs that are NaN or infinite", advice="Check its masks and its weights.")
-    if trace.recorder.dropout_places or not close(trace.run(ids), output):
+    if trace.recorder.dropout_places or not close(trace.run(trace.recorder.ids), trace.result):
         raise seen(
             "random results in evaluation mode",
             next(iter(trace.recorder.dropout_places), ""),
@@ -113,9 +120,9 @@ def require_repeatable(trace: Trace) -> None:
 
 def require_causal(trace: Trace) -> None:
     """Refuse a module in which the last token changes an earlier output, by whatever way."""
-    ids, others = trace.random_ids(trace.length), trace.random_ids(64, seed=1)
+    ids, others = trace.recorder.ids, trace.random_ids(64, seed=1)
     changed = torch.cat([ids[:-1], others[others != ids[-1]][:1]])
-    if trace.output.length > 1 and not close(trace.run(changed)[:-1], trace.run(ids)[:-1]):
+    if trace.output.length > 1 and not close(trace.run(changed)[:-1], trace.result[:-1]):
         raise seen("outputs that are not causal: the last token changes earlier ones", advice=A_BUG)
 
 
@@ -131,8 +138,7 @@ def _as_in_training(trace: Trace) -> Trace:
         training = _recorded(runner, trace.recorder, trace.length)
     except UsageError:
         return trace
-    ids = trace.random_ids(trace.length)
-    if training.output.width != trace.output.width or close(training.run(ids)[-1:], trace.run(ids)):
+    if training.output.width != trace.output.width or close(training.result[-1:], trace.result):
         return trace
     note = (
         "the module computes other logits for sampling than it does given targets, as in training; "
@@ -149,8 +155,7 @@ def _short_lengths(runner: Runner) -> list[int]:
 
 def _possible_contexts(runner: Runner) -> list[int]:
     """List the lengths to try on a module that takes no input shorter than its context."""
-    sizes = {size for tensor in runner.tensors for size in tensor.shape}
-    return sorted(size for size in sizes if 2 < size <= LONGEST_FIXED_LENGTH)
+    return sorted(size for size in runner.sizes if 2 < size <= LONGEST_FIXED_LENGTH)
 
 
 def _recorded(runner: Runner, earlier: Recorder, length: int) -> Trace:
@@ -171,7 +176,7 @@ def _recorded(runner: Runner, earlier: Recorder, length: int) -> Trace:
     logits = [index for index, port in outputs.items() if port.width == vocab_size]
     # Hidden states or a cache may be as wide as the logits, but come before them.
     index = max(logits, key=lambda each: outputs[each].node.number, default=min(outputs))
-    return Trace(runner, recorder, length, outputs[index], index, special)
+    return Trace(runner, recorder, outputs[index], index, special)
 
 
 def _vocab_size(recorder: Recorder) -> int:
