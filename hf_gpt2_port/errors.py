@@ -14,9 +14,10 @@ RUN_IT = (
     f"    gpt2-port convert {ANY_SOURCE} {ANY_OUTPUT} {ANY_MODEL}"
 )
 MERGE_IT = (
-    "To apply the adapter, merge it with the library that trained it (in peft, "
-    "merge_and_unload()) and convert the result."
+    "Merge it with the library that trained it (in peft, merge_and_unload()), and convert the "
+    "result."
 )
+USE_THE_ORIGINAL = "Convert the checkpoint that it was made from."
 REPLACE_IT = "Pass an equivalent tokenizer.json with --tokenizer, or pass --no-tokenizer."
 
 
@@ -69,6 +70,14 @@ def ask(questions: Mapping[str, str]) -> None:
 def damaged(file: object, cause: str) -> CheckpointError:
     """Make the error for a file that is not as its writer left it."""
     return CheckpointError(f"{file} is damaged: {cause}.", "Copy or download it again.")
+
+
+def foreign_rank(file: object, cause: str) -> CheckpointError:
+    """Make the error for one rank's file that does not go with the others."""
+    return CheckpointError(
+        f"{file} is damaged or is from another save: {cause}.",
+        "Copy the files of all ranks of one save, and no others, into one folder.",
+    )
 
 
 def not_utf8(file: object) -> CheckpointError:

@@ -121,7 +121,7 @@ MODEL = ValueKind(
     lambda v: parse_model(v) if isinstance(v, str) else _is_module(v),
 )
 FUNCTION = ValueKind("a function of the module and the ids", callable)
-OFF = ValueKind("False (to apply one, use peft's merge_and_unload)", lambda v: v is False)
+ADAPTER = ValueKind("a path, hf:org/name or False", lambda v: v is False or ADDRESS.accepts(v))
 DTYPE = ValueKind(
     f"one of {', '.join(DTYPES)}", lambda v: str(v).removeprefix("torch.") in DTYPES, choices=DTYPES
 )
@@ -169,7 +169,12 @@ class ReadOptions(CodeOptions, DownloadOptions, total=False):
         Flag("KEY", "this setting does not change the arithmetic; repeatable", action="append"),
     ]
     weights: Annotated[Text, Flag("KEY", "which model, in a file that holds several")]
-    adapter: Annotated[Literal[False] | None, OFF, NoFlag("leave out a nearby PEFT adapter")]
+    adapter: Annotated[
+        PathLike | Literal[False] | None,
+        ADAPTER,
+        Flag("PATH", "a LoRA adapter to apply: its folder, its file or hf:org/name"),
+        NoFlag("leave out a nearby PEFT adapter"),
+    ]
     tokenizer: Annotated[
         Any,
         TOKENIZER,
@@ -256,6 +261,5 @@ def answers(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options that conversion.json keeps. None of them holds a path."""
     given = {name: options.get(name) for name in ANSWERS}
     given |= {name: texts(given[name]) for name in ("ignore_setting", "extra_tokens")}
-    return {
-        n: value for n, value in given.items() if value is False or (n != "tokenizer" and value)
-    }
+    paths = ("tokenizer", "adapter")
+    return {n: value for n, value in given.items() if value is False or (n not in paths and value)}

@@ -1,21 +1,40 @@
 """Zip and tar archives of a checkpoint's folder."""
 
+import io
 import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
-from zipfile import ZipFile
+from zipfile import ZIP_STORED, ZipFile
 
 from hf_gpt2_port.errors import CheckpointError, parsing
 from hf_gpt2_port.plumbing import limits, progress
 
 
+class _Part(io.RawIOBase):
+    """A buffer as a file. BytesIO would copy all of it."""
+
+    def __init__(self, buffer: memoryview) -> None:
+        self.buffer, self.position = buffer, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = max(0, offset + (0, self.position, len(self.buffer))[whence])
+        return self.position
+
+    def read(self, size: int = -1) -> bytes:
+        data = bytes(self.buffer[self.position :][: size if size >= 0 else None])
+        self.position += len(data)
+        return data
+
+
 @contextmanager
-def open_zip(path: Path) -> Iterator[ZipFile]:
-    """Open a zip file, unless it is damaged or past the limits."""
-    with parsing(path, "a zip file"), ZipFile(path) as archive:
+def open_zip(path: Path, part: memoryview | None = None) -> Iterator[ZipFile]:
+    """Open a zip file, or the one in this `part` of a file, unless damaged or past the limits."""
+    with parsing(path, "a zip file"), ZipFile(path if part is None else _Part(part)) as archive:
         members = archive.infolist()
         _enforce_limits(path, len(members), sum(member.file_size for member in members))
+        if part is not None and any(member.compress_type != ZIP_STORED for member in members):
+            raise ValueError("a chunk is compressed")
         if any(member.header_offset < 0 for member in members):
             raise ValueError("a member starts before the file does")
         yield archive

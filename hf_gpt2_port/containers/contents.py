@@ -39,25 +39,33 @@ class Contents:
     verify_checksums: Callable[[], None] | None = None
     # Of a torch file: whether it has the record of that name, which torch has written since 2.1.
     has_byteorder: bool = False
+    # Of a safetensors file: the library that says it wrote it, such as "pt" or "mlx".
+    writer: str = ""
 
 
 def view(
     file: object, buffer: Buffer, offset: int, shape: Sequence[int], dtype: torch.dtype
 ) -> LazyTensor:
     """Return the row-major tensor that starts at `offset` of a mapped file."""
-    limits.enforce(file, "axes in one tensor", len(shape), limits.AXES)
-    if not all(type(length) is int and 0 <= length < 2**48 for length in shape):
-        raise damaged(file, "a tensor has an impossible shape")
+    shape = require_shape(file, shape)
     count = math.prod(shape)
     end = offset + count * dtype.itemsize
     if offset < 0 or end > len(buffer):
         raise damaged(file, f"it is truncated, with {len(buffer):,} bytes of at least {end:,}")
     if count == 0:
-        return LazyTensor.of(torch.empty(tuple(shape), dtype=dtype))
+        return LazyTensor.of(torch.empty(shape, dtype=dtype))
     with host.patching, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")  # nor do we write
         flat = torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset)
-    return LazyTensor.of(flat.view(tuple(shape)))
+    return LazyTensor.of(flat.view(shape))
+
+
+def require_shape(file: object, shape: Any) -> tuple[int, ...]:
+    """Return what a file gives as a shape, or as an index into one, if it can be one."""
+    limits.enforce(file, "axes in one tensor", len(shape), limits.AXES)
+    if not all(type(length) is int and 0 <= length < 2**48 for length in shape):
+        raise damaged(file, "a tensor has an impossible shape")
+    return tuple(shape)
 
 
 def with_twins(tensors: dict[str, LazyTensor], metadata: Any) -> dict[str, LazyTensor]:

@@ -2,16 +2,17 @@
 
 from pathlib import Path
 
-from hf_gpt2_port.containers import archives, torch_file
+from hf_gpt2_port.containers import archives, torch_file, zero
 from hf_gpt2_port.containers.contents import Contents, with_twins
+from hf_gpt2_port.containers.distributed import read_distributed
 from hf_gpt2_port.containers.flax_msgpack import read_msgpack
-from hf_gpt2_port.containers.pickles import read_pickle
 from hf_gpt2_port.containers.safetensors_file import read_safetensors
-from hf_gpt2_port.containers.sniffing import Kind, sniff, unrecognised
+from hf_gpt2_port.containers.sniffing import PICKLED, Kind, sniff, unrecognised
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.containers.state_dicts import StateDict, find_state_dict, flatten
 from hf_gpt2_port.containers.tf_bundle import read_bundle
-from hf_gpt2_port.errors import CheckpointError, damaged, unsupported
+from hf_gpt2_port.containers.torch_pickles import read_legacy, read_plain
+from hf_gpt2_port.errors import CheckpointError, damaged
 from hf_gpt2_port.plumbing.paths import beside
 
 
@@ -39,10 +40,13 @@ def _open(
     path: Path, kind: Kind | None, files: SourceFiles, choice: str | None = None
 ) -> StateDict:
     contents = _read(path, kind, files)
-    is_torch = kind in (Kind.ZIP, Kind.TORCH_LEGACY)  # only there do trainers wrap the weights
+    is_zero = zero.is_deepspeed(contents.tree)
+    if is_zero:
+        contents = zero.with_whole_weights(path, contents, files)
     tree = contents.tree
-    state = find_state_dict(path, tree, choice) if is_torch else flatten(path, tree)
-    state.kind, state.has_byteorder = kind, contents.has_byteorder
+    state = find_state_dict(path, tree, choice) if kind in PICKLED else flatten(path, tree)
+    state.kind, state.has_byteorder, state.writer = kind, contents.has_byteorder, contents.writer
+    state.is_sharded = is_zero or kind is Kind.DISTRIBUTED
     if contents.verify_checksums:
         state.checks.append(contents.verify_checksums)
     return state
@@ -53,7 +57,11 @@ def _read(path: Path, kind: Kind | None, files: SourceFiles) -> Contents:
         case Kind.ZIP:
             return torch_file.read_zip(path, files)
         case Kind.TORCH_LEGACY:
-            return torch_file.read_legacy(path, files)
+            return Contents(read_legacy(path, files.map(path)))
+        case Kind.PICKLE:
+            return Contents(read_plain(path, files.map(path)))
+        case Kind.DISTRIBUTED:
+            return read_distributed(path, files)
         case Kind.TF_BUNDLE:
             return read_bundle(path, files)
         case Kind.SAFETENSORS:
@@ -66,16 +74,15 @@ def _read(path: Path, kind: Kind | None, files: SourceFiles) -> Contents:
             return read_hdf5(path, files)
         case Kind.RAW:  # it has no structure but what its format knows
             return Contents({})
-        case Kind.PICKLE:
-            find_state_dict(path, read_pickle(path, files.map(path)))  # names the call, if any
-            raise unsupported(path, "a plain pickle, not a torch.save file", torch_file.SAVE_AGAIN)
     raise unrecognised(path)
 
 
 def _open_shards(path: Path, files: SourceFiles) -> StateDict:
     index = files.json(path)
     places = index.get("weight_map")
-    names = list(places.values()) if isinstance(places, dict) else []
+    # Keras lists several shards for a layer that they share.
+    listed = places.values() if isinstance(places, dict) else []
+    names = [name for each in listed for name in (each if isinstance(each, list) else [each])]
     if not names or not all(isinstance(name, str) for name in names):
         raise damaged(path, "its weight_map lists no shards")
     whole = StateDict()
@@ -91,6 +98,6 @@ def _open_shards(path: Path, files: SourceFiles) -> StateDict:
             )
         whole.tensors |= part.tensors
         whole.checks += part.checks
-        whole.kind, whole.has_byteorder = part.kind, part.has_byteorder
+        whole.kind, whole.has_byteorder, whole.writer = part.kind, part.has_byteorder, part.writer
     whole.tensors = with_twins(whole.tensors, index.get("metadata"))
     return whole

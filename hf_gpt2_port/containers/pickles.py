@@ -4,13 +4,12 @@ The standard library decodes the opcodes, and this module plays them on plain va
 would have been a class, a function or an instance becomes an `Opaque` record of it.
 """
 
-import mmap
 import pickletools
-from collections.abc import Callable
-from io import BytesIO
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import IO, Any, cast
 
-from hf_gpt2_port.containers.contents import Opaque
+from hf_gpt2_port.containers.contents import Buffer, Opaque
 from hf_gpt2_port.errors import parsing
 from hf_gpt2_port.plumbing import limits
 
@@ -18,25 +17,72 @@ CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()
 LITERALS = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
     *("STRING", "BINSTRING", "SHORT_BINSTRING", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8"),
-    *("UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "BYTEARRAY8"),
+    *("UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "BYTEARRAY8", "BLOB"),
 }
 MAPPINGS = {"collections.OrderedDict", "collections.defaultdict"}
+# The opcodes of bytes and of text that may be long, with the size of their length.
+LONG_VALUES = {b"B": 4, b"\x8e": 8, b"X": 4}
+SHORTEST_BLOB = 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class Blob:
+    """Long bytes or text, left in the file. A plain pickle keeps its tensors in these."""
+
+    data: memoryview
+
+
+class Stream:
+    """Pickles in a buffer. A declared length is refused before anything is allocated for it."""
+
+    def __init__(self, file: object, buffer: Buffer | bytes) -> None:
+        self.file, self.buffer = file, memoryview(buffer)
+        self.position = self._in_blobs = 0
+
+    def read(self, size: int) -> bytes:
+        """Return the next bytes."""
+        end = self.position + size
+        limits.enforce(self.file, "bytes of pickle", end - self._in_blobs, limits.PICKLE_BYTES)
+        data = bytes(self.buffer[self.position : end])
+        self.position += len(data)
+        return data
+
+    def readline(self) -> bytes:
+        """Return the next line, or as much of it as a name may have."""
+        start = self.position
+        line, newline, _ = self.read(limits.NAME_LENGTH).partition(b"\n")
+        self.position = start + len(line + newline)
+        return line + newline
+
+    def instructions(self) -> Iterator[tuple[str, Any]]:
+        """Yield the opcodes of the next pickle, by name, with their arguments."""
+        for opcode, argument, _ in pickletools.genops(cast(IO[bytes], self)):
+            yield opcode.name, argument
+            while opcode.name != "STOP" and (blob := self._blob()):
+                yield "BLOB", blob
+
+    def _blob(self) -> Blob | None:
+        at = self.position
+        start = at + 1 + LONG_VALUES.get(bytes(self.buffer[at : at + 1]), 0)
+        size = int.from_bytes(self.buffer[at + 1 : start], "little")
+        if size < SHORTEST_BLOB or start + size > len(self.buffer):
+            return None
+        self.position, self._in_blobs = start + size, self._in_blobs + size
+        return Blob(self.buffer[start : self.position])
 
 
 def read_pickle(
-    file: object,
-    stream: mmap.mmap | BytesIO,
+    stream: Stream,
     *,
     interpret: Callable[[Opaque], Any] = lambda call: call,
     persistent: Callable[[Any], Any] = lambda reference: Opaque("a persistent id"),
 ) -> Any:
     """Read the next pickle in `stream`. `interpret` may put a value in place of a call."""
     machine = _Machine(interpret, persistent)
-    with parsing(file, "a valid pickle"):
-        opcodes = pickletools.genops(cast(IO[bytes], _Bounded(file, stream)))
-        for step, (opcode, argument, _) in enumerate(opcodes):
-            limits.enforce(file, "pickle instructions", step, limits.PICKLE_STEPS)
-            machine.play(opcode.name, argument)
+    with parsing(stream.file, "a valid pickle"):
+        for step, (opcode, argument) in enumerate(stream.instructions()):
+            limits.enforce(stream.file, "pickle instructions", step, limits.PICKLE_STEPS)
+            machine.play(opcode, argument)
         return machine.stack.pop()
 
 
@@ -49,24 +95,6 @@ def fields(value: Any) -> dict[Any, Any]:
     return next(
         (state for state in (value.items, *states) if isinstance(state, dict) and state), {}
     )
-
-
-class _Bounded:
-    """Refuses a declared length before anything is allocated for it."""
-
-    def __init__(self, file: object, stream: mmap.mmap | BytesIO) -> None:
-        self.file, self.stream, self.start = file, stream, stream.tell()
-
-    def read(self, size: int) -> bytes:
-        wanted = self.stream.tell() - self.start + size
-        limits.enforce(self.file, "bytes of pickle", wanted, limits.PICKLE_BYTES)
-        return self.stream.read(size)
-
-    def readline(self) -> bytes:
-        start = self.stream.tell()
-        line, newline, _ = self.read(limits.NAME_LENGTH).partition(b"\n")
-        self.stream.seek(start + len(line + newline))
-        return line + newline
 
 
 class _Machine:

@@ -14,4 +14,5 @@ def read_safetensors(path: Path, files: SourceFiles) -> Contents:
     """Read a safetensors file, with its tied tensors under both their names."""
     with parsing(path, "a safetensors file"), safe_open(files.use(path), "pt") as file:
         tensors = {key: LazyTensor.of(file.get_tensor(key)) for key in file.offset_keys()}
-        return Contents(with_twins(tensors, file.metadata()))
+        metadata = file.metadata() or {}
+        return Contents(with_twins(tensors, metadata), writer=metadata.get("format", ""))

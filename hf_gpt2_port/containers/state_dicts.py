@@ -19,6 +19,8 @@ ARGUMENTS = "hyper_parameters"
 WEIGHT_NAME = re.compile(r".*\..*|weight")
 # An average of the parameters may be a plain list, of at least as many as a block has.
 SHORTEST_LIST = 6
+# What get_extra_state() returned. Transformer Engine keeps its float8 scales there.
+EXTRA_STATE = re.compile(r"(?<![^.])_extra_state\b")
 MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
@@ -36,6 +38,9 @@ class StateDict:
     rivals: list[str] = field(default_factory=list)
     kind: Kind | None = None
     has_byteorder: bool = False
+    writer: str = ""
+    # Whether its ranks have a folder to themselves, below that of the settings.
+    is_sharded: bool = False
     # Each compares the checksums of one file.
     checks: list[Callable[[], None]] = field(default_factory=list)
 
@@ -67,16 +72,34 @@ def find_state_dict(file: object, tree: Any, choice: str | None = None) -> State
 def flatten(file: object, tree: Any) -> StateDict:
     """Name every tensor, module and other value in a tree by its dotted path."""
     found = StateDict()
-    for name, value in _walk(file, tree):
+    for name, value in walk(file, tree):
         if isinstance(value, LazyTensor):
             found.tensors[name] = value
         elif _is_module(value):
             found.modules[name] = value
+        elif extra := EXTRA_STATE.search(name):
+            found.beside[extra[0]] = None
         elif isinstance(value, Opaque) and not value.items:
             raise _depends_on_call(file, name or "the whole model", value)
         elif name and not isinstance(value, dict | Opaque):
             found.beside[name] = value
     return found
+
+
+def walk(file: object, tree: Any) -> Iterator[tuple[str, Any]]:
+    """Yield every node with its dotted name, within limits, since a pickle can hold cycles."""
+    pending, visited = [("", tree, 0)], 0
+    while pending:
+        name, value, depth = pending.pop()
+        yield name, value
+        children = _children(value)
+        visited += len(children)
+        limits.enforce(file, "levels of nesting", depth, limits.NESTING)
+        limits.enforce(file, "entries", visited, limits.ENTRIES)
+        for key, child in reversed(children):
+            path = f"{name}.{key}" if name else str(key)
+            limits.enforce(file, "characters in one name", len(path), limits.NAME_LENGTH)
+            pending.append((path, child, depth + 1))
 
 
 def unsaved_tensors(module: Opaque) -> dict[str, LazyTensor]:
@@ -88,7 +111,7 @@ def unsaved_tensors(module: Opaque) -> dict[str, LazyTensor]:
 
 def name_of(tensors: Sequence[LazyTensor], tree: Any) -> str | None:
     """Return the dotted name of any of these tensors, for a message."""
-    named = _walk("the checkpoint", tree)
+    named = walk("the checkpoint", tree)
     return next((name for name, value in named if any(value is t for t in tensors)), None)
 
 
@@ -138,8 +161,14 @@ def _model_key(file: object, entries: dict[str, Any]) -> str | None:
             raise _depends_on_call(file, key, value)
     if _is_state_dict(entries):
         return None
-    keys = [k for k, v in entries.items() if _is_state_dict(v) and not TRAINING_STATE.search(k)]
-    return keys[0] if keys else None
+    kept = {key: value for key, value in entries.items() if not TRAINING_STATE.search(key)}
+    return next(
+        (k for holds in (_is_state_dict, _has_model) for k, v in kept.items() if holds(v)), None
+    )
+
+
+def _has_model(value: Any) -> bool:
+    return isinstance(value, dict) and any(_is_state_dict(value.get(key)) for key in MODEL_KEYS)
 
 
 def _may_be_weight(key: str, value: Any) -> bool:
@@ -174,22 +203,6 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, list | tuple) and all(isinstance(v, dict | Opaque) for v in value[:1]):
         return list(enumerate(value))
     return list(value.items()) if isinstance(value, dict) else []
-
-
-def _walk(file: object, tree: Any) -> Iterator[tuple[str, Any]]:
-    """Yield every node with its dotted name, within limits, since a pickle can hold cycles."""
-    pending, visited = [("", tree, 0)], 0
-    while pending:
-        name, value, depth = pending.pop()
-        yield name, value
-        children = _children(value)
-        visited += len(children)
-        limits.enforce(file, "levels of nesting", depth, limits.NESTING)
-        limits.enforce(file, "entries", visited, limits.ENTRIES)
-        for key, child in reversed(children):
-            path = f"{name}.{key}" if name else str(key)
-            limits.enforce(file, "characters in one name", len(path), limits.NAME_LENGTH)
-            pending.append((path, child, depth + 1))
 
 
 def _depends_on_call(file: object, what: str, call: Opaque) -> CheckpointError:

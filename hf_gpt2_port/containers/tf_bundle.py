@@ -1,23 +1,17 @@
 """TensorFlow checkpoints (tensor bundles), mapped and read without TensorFlow."""
 
-import math
 import mmap
 from functools import cache
-from itertools import combinations
 from pathlib import Path
-
-from torch import Tensor
 
 from hf_gpt2_port.containers.contents import Contents, torch_dtype, view
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.containers.tf_index import WHOLE_AXIS, Entry, read_index, slice_key
+from hf_gpt2_port.containers.tf_index import Entry, read_index, slice_key
 from hf_gpt2_port.errors import damaged, parsing
 from hf_gpt2_port.model.tensors import LazyTensor
+from hf_gpt2_port.model.tiles import Tile, assembled, covers
 from hf_gpt2_port.plumbing import limits, progress
-from hf_gpt2_port.plumbing.memory import allocate
 from hf_gpt2_port.plumbing.paths import beside
-
-Box = tuple[slice, ...]
 
 
 def read_bundle(path: Path, files: SourceFiles) -> Contents:
@@ -42,6 +36,7 @@ def read_bundle(path: Path, files: SourceFiles) -> Contents:
         if not entry.slices:
             return stored(entry)
         limits.enforce(path, "slices of one variable", len(entry.slices), limits.SLICES)
+        limits.enforce(path, "axes in one tensor", len(entry.shape), limits.AXES)
         return _assembled(entry, [stored(index.entries[slice_key(key, s)]) for s in entry.slices])
 
     with parsing(path, "a TensorFlow index"):
@@ -58,29 +53,8 @@ def read_bundle(path: Path, files: SourceFiles) -> Contents:
 
 
 def _assembled(entry: Entry, parts: list[LazyTensor]) -> LazyTensor:
-    boxes = [
-        tuple(
-            slice(start, start + (full if length == WHOLE_AXIS else length))
-            for (start, length), full in zip(extents, entry.shape, strict=True)
-        )
-        for extents in entry.slices
-    ]
-    fit = all(
-        part.shape == tuple(len(range(n)[span]) for span, n in zip(box, entry.shape, strict=True))
-        for box, part in zip(boxes, parts, strict=True)
-    )
-    filled = sum(math.prod(part.shape) for part in parts) == math.prod(entry.shape)
-    if not fit or not filled or any(_overlap(*pair) for pair in combinations(boxes, 2)):
+    starts = (tuple(start for start, _ in extents) for extents in entry.slices)
+    tiles = [Tile(start, part) for start, part in zip(starts, parts, strict=True)]
+    if not covers(entry.shape, tiles) or len({part.dtype for part in parts}) > 1:
         raise ValueError("the slices of a variable do not cover it exactly")
-
-    def load() -> Tensor:
-        whole = allocate(entry.shape, parts[0].dtype)
-        for box, part in zip(boxes, parts, strict=True):
-            whole[box] = part.load()
-        return whole
-
-    return LazyTensor(entry.shape, parts[0].dtype, load)
-
-
-def _overlap(left: Box, right: Box) -> bool:
-    return all(a.start < b.stop and b.start < a.stop for a, b in zip(left, right, strict=True))
+    return assembled(entry.shape, parts[0].dtype, tiles)

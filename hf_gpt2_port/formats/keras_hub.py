@@ -1,24 +1,15 @@
 """keras-hub presets. Their config.json and tokenizer.json are Keras configs, despite the names."""
 
+from typing import Any
+
 from hf_gpt2_port.containers.pickles import fields
-from hf_gpt2_port.errors import not_gpt2, unsupported
-from hf_gpt2_port.formats.toolkit import Format, Layout, Record, RunFiles, Schema, Source, Step
-from hf_gpt2_port.formats.toolkit.settings import with_head_count
+from hf_gpt2_port.errors import not_gpt2
+from hf_gpt2_port.formats.toolkit import Format, Layout, Record, RunFiles, Schema, Source
+from hf_gpt2_port.formats.toolkit.layout import merge_heads
+from hf_gpt2_port.formats.toolkit.settings import shown, with_head_count
 from hf_gpt2_port.model.checkpoint import DROPOUTS, Draft
-from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.model.vocabulary import Vocabulary
 from hf_gpt2_port.tokenization.byte_level import KERAS_NAMES, find_byte_level, with_prefix_space
-
-
-def _merge_heads(tensor: LazyTensor) -> LazyTensor:
-    *rest, heads, size = tensor.shape
-    return tensor.reshaped(*rest, heads * size)
-
-
-def _merge_input_heads(tensor: LazyTensor) -> LazyTensor:
-    heads, size, width = tensor.shape
-    return tensor.reshaped(heads * size, width)
-
 
 LAYOUT = Layout(
     [
@@ -37,8 +28,8 @@ LAYOUT = Layout(
         (r"\.bias$", "/vars/1"),
     ],
     [
-        Step(r"\.c_attn\.", _merge_heads, None, "merged the heads of query, key and value"),
-        Step(r"attn\.c_proj\.weight", _merge_input_heads, None, "merged the heads of the output"),
+        merge_heads(r"\.c_attn\.", -2, "merged the heads of query, key and value"),
+        merge_heads(r"attn\.c_proj\.weight", 0, "merged the heads of the output"),
     ],
     [(r"(^|/)optimizer/", "optimizer state")],
 )
@@ -54,21 +45,23 @@ KEYS = {
 SCHEMA = Schema(KEYS, harmless="name|trainable|dtype")
 
 
+def _backbone(source: Source) -> dict[str, Any]:
+    """Return a preset's config or, from the task that a .keras file holds, its backbone's."""
+    config = source.json("config.json")
+    is_task = config.get("class_name") == "GPT2CausalLM"
+    return fields(fields(config.get("config")).get("backbone")) if is_task else config
+
+
 def _read(source: Source) -> Draft:
-    where, config = source.beside("config.json"), source.json("config.json")
-    if config.get("class_name", "GPT2Backbone") != "GPT2Backbone":
-        raise not_gpt2(where, f"the class {config['class_name']!r}")
-    if source.beside("model.weights.json"):
-        raise unsupported(
-            source.origin, "a sharded keras-hub preset", "Save it with max_shard_size=None."
-        )
+    if (kind := _backbone(source).get("class_name", "GPT2Backbone")) != "GPT2Backbone":
+        raise not_gpt2(source.beside("config.json"), f"the class {shown(kind)}")
     draft = FORMAT.read_tables(source)
     heads = next(t.shape[1] for k, t in source.tensors.items() if k.endswith("query_dense/vars/0"))
     return with_head_count(draft, heads, f"The kernels have {heads} heads")
 
 
 def _records(source: Source) -> list[Record]:
-    config = fields(source.json("config.json").get("config"))
+    config = fields(_backbone(source).get("config"))
     return [Record(source.beside("config.json"), config, SCHEMA)]
 
 
@@ -83,6 +76,6 @@ FORMAT: Format = Format(
     [LAYOUT],
     read=_read,
     tokenizer=_tokenizer,
-    run_files=RunFiles("keras-hub", [r"model(_\d+)?\.weights\.h5", r"task\.weights\.h5"]),
+    run_files=RunFiles("keras-hub", [r"model(_\d+)?\.weights\.(h5|json)", r"task\.weights\.h5"]),
     records=_records,
 )

@@ -24,6 +24,9 @@ BUILT_IN = [
     ("transformers-flax", "huggingface.hf_flax", False),
     ("keras-hub", "keras_hub", False),
     ("megatron", "megatron.megatron_lm", False),
+    ("mlx-lm", "huggingface.mlx_lm", False),
+    ("transformer-lens", "transformer_lens", False),
+    ("fairseq", "fairseq", False),
 ]
 
 

@@ -1,13 +1,11 @@
 """The GPTModel of "Build a Large Language Model (From Scratch)", and its variants."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hf_gpt2_port.errors import CheckpointError
 from hf_gpt2_port.formats.toolkit.accounting import import_tensors
 from hf_gpt2_port.formats.toolkit.export import (
     Export,
@@ -20,8 +18,8 @@ from hf_gpt2_port.formats.toolkit.layout import TRANSPOSE, Layout, best_fit
 from hf_gpt2_port.formats.toolkit.masks import CAUSAL_MASKS
 from hf_gpt2_port.formats.toolkit.records import Record, Schema
 from hf_gpt2_port.formats.toolkit.source import Source
-from hf_gpt2_port.model.checkpoint import DROPOUTS, LORA, SCORE, Checkpoint, Draft
-from hf_gpt2_port.model.tensors import LazyTensor, Tensors
+from hf_gpt2_port.model.checkpoint import DROPOUTS, SCORE, Checkpoint, Draft
+from hf_gpt2_port.model.tensors import Tensors
 from hf_gpt2_port.plumbing.paths import write_json
 
 NAMES = [
@@ -65,20 +63,9 @@ LAYOUTS, CLASSIFIER_LAYOUTS = _layouts("lm_head"), _layouts("score")
 
 
 def _read(source: Source) -> Draft:
-    base, updates = _split_lora(source)
-    layouts = CLASSIFIER_LAYOUTS if _is_classifier(base) else LAYOUTS
-    draft = import_tensors(source.origin, base, layouts, needs_head=True)
-    draft = replace(draft, reads_padding=draft.is_classifier)
-    if not updates:
-        return draft
-    zeros = {key: LazyTensor.zeros(t.shape, t.dtype) for key, t in base.items()}
-    fit = best_fit(layouts, base)
-    adapted = {
-        name + LORA: fit.layout.to_hf(name, [updates.get(key, zeros[key]) for key in keys])
-        for name in draft.tensors
-        if updates.keys() & (keys := [fit.prefix + k for k in fit.layout.native_names(name)])
-    }
-    return replace(draft, unfolded={**draft.unfolded, **adapted})
+    layouts = CLASSIFIER_LAYOUTS if _is_classifier(source.tensors) else LAYOUTS
+    draft = import_tensors(source.origin, source.tensors, layouts, needs_head=True)
+    return replace(draft, reads_padding=draft.is_classifier)
 
 
 def _records(source: Source) -> list[Record]:
@@ -93,46 +80,6 @@ def _records(source: Source) -> list[Record]:
 
 def _config_name(weights: Path) -> str:
     return f"{weights.stem}.config.json"
-
-
-def _without_lora(tensors: Tensors) -> dict[str, LazyTensor]:
-    """Return the base model's tensors under their usual names.
-
-    With LoRA, each Linear X becomes X.linear, X.lora.A [in, rank] and X.lora.B [rank, out].
-    """
-    return {
-        re.sub(r"\.linear\.(?=weight$|bias$)", ".", key): tensor
-        for key, tensor in tensors.items()
-        if not key.endswith((".lora.A", ".lora.B"))
-    }
-
-
-def _split_lora(source: Source) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
-    tensors, base = source.tensors, _without_lora(source.tensors)
-    wrapped = (re.fullmatch(r"(.*)\.(lora\.[AB]|linear\.weight)", key) for key in tensors)
-    updates = {}
-    for layer in dict.fromkeys(match[1] for match in wrapped if match):
-        weight, down, up = (
-            tensors.get(f"{layer}.{n}") for n in ("linear.weight", "lora.A", "lora.B")
-        )
-        if not (weight and down and up and _multiplies_to(down, up, weight)):
-            raise CheckpointError(
-                f"In {source.origin}, {layer} lacks one of linear.weight, lora.A and lora.B, or "
-                "their shapes disagree. Save the state dict of the whole model."
-            )
-        updates[f"{layer}.weight"] = _update(down, up)
-    return base, updates
-
-
-def _multiplies_to(down: LazyTensor, up: LazyTensor, weight: LazyTensor) -> bool:
-    if len(down.shape) != 2 or len(up.shape) != 2 or down.shape[1] != up.shape[0]:
-        return False
-    return weight.shape == (up.shape[1], down.shape[0])
-
-
-def _update(down: LazyTensor, up: LazyTensor) -> LazyTensor:
-    shape = (up.shape[1], down.shape[0])
-    return LazyTensor(shape, torch.float64, lambda: up.load().double().T @ down.load().double().T)
 
 
 def _is_classifier(tensors: Tensors) -> bool:
@@ -178,7 +125,6 @@ def _instructions(checkpoint: Checkpoint, path: Path) -> str:
 FORMAT = Format(
     "scratch",
     LAYOUTS,
-    claims=lambda source: best_fit(LAYOUTS, _without_lora(source.tensors)).is_good,
     read=_read,
     records=_records,
     schema=SCHEMA,

@@ -23,6 +23,8 @@ class LazyTensor:
     load: Callable[[], Tensor]
     # Set where some rows can be had without computing the others.
     load_slabs: Callable[[], Iterable[Tensor]] | None = None
+    # Set where `narrowed` need not load the whole.
+    narrow: Callable[[int, int, int], "LazyTensor"] | None = None
 
     @staticmethod
     def of(tensor: Tensor) -> "LazyTensor":
@@ -71,7 +73,9 @@ class LazyTensor:
 
     def narrowed(self, axis: int, start: int, length: int) -> "LazyTensor":
         """Return `length` entries along an axis, from `start` on."""
-        shape = _with_length(self.shape, axis, length)
+        shape = with_entry(self.shape, axis, length)
+        if self.narrow:
+            return self.narrow(axis, start, length)
         return LazyTensor(shape, self.dtype, lambda: self.load().narrow(axis, start, length))
 
     def to(self, dtype: torch.dtype) -> "LazyTensor":
@@ -106,10 +110,10 @@ def join(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
     """Concatenate tensors along an axis, in the widest of their dtypes."""
     if len(parts) == 1:
         return parts[0]
-    if len({_with_length(part.shape, axis, 0) for part in parts}) != 1:
+    if len({with_entry(part.shape, axis, 0) for part in parts}) != 1:
         raise ValueError("the parts have different shapes")
     lengths = [part.shape[axis] for part in parts]
-    shape, dtype = _with_length(parts[0].shape, axis, sum(lengths)), widest(parts)
+    shape, dtype = with_entry(parts[0].shape, axis, sum(lengths)), widest(parts)
 
     def load() -> Tensor:
         whole = allocate(shape, dtype)
@@ -167,6 +171,15 @@ def raw_bytes(tensor: Tensor) -> Tensor:
     return dense(tensor).as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def with_entry(shape: tuple[int, ...], axis: int, entry: int) -> tuple[int, ...]:
+    """Return a shape or an index with another entry for one axis."""
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(f"{shape} has no axis {axis}")
+    changed = list(shape)
+    changed[axis] = entry
+    return tuple(changed)
+
+
 def _bits(tensor: Tensor) -> Tensor:
     raw = raw_bytes(tensor)
     whole_words = raw.numel() % 8 == 0 and raw.storage_offset() % 8 == 0
@@ -175,11 +188,3 @@ def _bits(tensor: Tensor) -> Tensor:
 
 def _is_transposed(tensor: Tensor) -> bool:
     return tensor.ndim == 2 and not tensor.is_contiguous() and tensor.T.is_contiguous()
-
-
-def _with_length(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:
-    if not -len(shape) <= axis < len(shape):
-        raise ValueError(f"{shape} has no axis {axis}")
-    changed = list(shape)
-    changed[axis] = length
-    return tuple(changed)

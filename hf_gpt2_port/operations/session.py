@@ -105,7 +105,9 @@ def writing(
     source: AnySource, output: Path, options: ExportOptions, *, is_file: bool = False
 ) -> Iterator[tuple[Session, Stage]]:
     """Open a session with a stage, whose folder becomes the output if the block ends well."""
-    named = map(local_path, (source, *map(options.get, ("tokenizer", "characters", "card"))))
+    named = map(
+        local_path, (source, *map(options.get, ("tokenizer", "adapter", "characters", "card")))
+    )
     overwrite = bool(options.get("overwrite"))
     with staged(output, filter(None, named), overwrite=overwrite, is_file=is_file) as stage:
         with reading(source, options, stage) as session:

@@ -10,7 +10,9 @@ from typing import Any
 from hf_gpt2_port.errors import UsageError
 
 # The names of files and folders that are never part of a checkpoint.
-IRRELEVANT = re.compile(r"\..*|__MACOSX|__pycache__|node_modules|site-packages|lost\+found")
+IRRELEVANT = re.compile(
+    r"\.(?!metadata$).*|__MACOSX|__pycache__|node_modules|site-packages|lost\+found"
+)
 
 
 def beside(path: Path, name: str) -> Path | None:
@@ -22,6 +24,14 @@ def beside(path: Path, name: str) -> Path | None:
 def homes(path: Path) -> list[Path]:
     """Return the real folder of `path` and, if it is a link, of the file that it leads to."""
     return list(dict.fromkeys([path.parent.resolve(), path.resolve().parent]))
+
+
+def pointed_to(pointer: Path) -> str | None:
+    """Return the name in a file with which a trainer marks its latest save, if there is one."""
+    if not pointer.is_file():
+        return None
+    with pointer.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(256).strip()
 
 
 def stamp(path: Path) -> tuple[int, int, int]:

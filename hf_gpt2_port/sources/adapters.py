@@ -1,55 +1,108 @@
-"""A PEFT adapter near the weights, which may hold the whole of the user's fine-tuning."""
+"""An adapter that is saved apart from its base model, applied to that model."""
 
-import json
-import os
 import re
-from contextlib import suppress
-from pathlib import Path, PureWindowsPath
+from dataclasses import replace
 
-from hf_gpt2_port.errors import MERGE_IT
-from hf_gpt2_port.hf_folder.names import ADAPTER_CONFIG
-from hf_gpt2_port.model.checkpoint import Draft
-from hf_gpt2_port.plumbing import limits
-from hf_gpt2_port.plumbing.paths import homes
-from hf_gpt2_port.sources.locating import Located
+from hf_gpt2_port.errors import MERGE_IT, CheckpointError, UsageError, grouped
+from hf_gpt2_port.formats.toolkit.format import Format
+from hf_gpt2_port.formats.toolkit.layout import BLOCK_MATRICES
+from hf_gpt2_port.formats.toolkit.lora import Place, Places, with_factors
+from hf_gpt2_port.formats.toolkit.lora_names import adapted_layers
+from hf_gpt2_port.formats.toolkit.peft_config import read_peft_config
+from hf_gpt2_port.formats.toolkit.source import Source
+from hf_gpt2_port.model.checkpoint import EMBEDDING, HEADS, LM_HEAD, SCORE, Draft
+from hf_gpt2_port.model.tensors import FLOAT_DTYPES, LazyTensor, join
+from hf_gpt2_port.report import TRACED
+from hf_gpt2_port.sources.by_format import noting_the_rest
+from hf_gpt2_port.sources.candidates import is_adapter_file
+from hf_gpt2_port.transforms.folds import tied
 
-FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
-PLAIN_NAME = re.compile(r"((lora|peft)[_-]?)?(adapters?|lora|peft)", re.IGNORECASE)
+CONVERT_BASE_FIRST = (
+    "If it was trained on the converted base, convert that first and pass the folder."
+)
 
 
-def asking_about_adapters(draft: Draft, found: Located, *, leave_out: bool) -> Draft:
-    """Ask what to do about an adapter, since nothing shows whether the weights include it."""
-    adapter = _nearby_adapter(found)
-    if adapter is None:
+def is_adapter(source: Source) -> bool:
+    """Tell whether a source is an adapter alone: most layers that it adapts are not in it."""
+    layers = adapted_layers(source.renamed)
+    own = sum(f"{layer}.weight" in source.tensors for layer in layers)
+    return 2 * own < len(layers) or bool(source.path and is_adapter_file(source.path))
+
+
+def with_adapter(draft: Draft, adapter: Source, format: Format | None) -> Draft:
+    """Replace the tensors that an adapter has trained whole, and fold in its LoRA matrices."""
+    read_peft_config(adapter)  # first, since it names what another kind of adapter is
+    layers = adapted_layers(adapter.renamed)
+    if not layers or not is_adapter(adapter):
+        found = "a whole model" if layers else "no LoRA matrices"
+        raise CheckpointError(
+            f"{adapter.origin} holds {found}.", "Pass the folder in which peft saved the adapter."
+        )
+    if draft.format == TRACED or draft.has_lora or draft.lora_scale is not None:
+        cause = "was traced" if draft.format == TRACED else "has LoRA adapters of its own"
+        raise UsageError(
+            f"{draft.origin} {cause}, so {adapter.origin} cannot be applied to it.",
+            f"{CONVERT_BASE_FIRST} Otherwise: {MERGE_IT}",
+        )
+    places = Places(draft, format)
+    whole = places.find(adapter.origin, list(adapter.tensors))
+    adapted = places.find(adapter.origin, [f"{layer}.weight" for layer in sorted(layers)])
+    _require_same_meaning(draft, adapter, whole, adapted)
+    draft = with_factors(_with_replacements(draft, adapter, whole), adapter, format)
+    return noting_the_rest(replace(draft, proof=None), adapter)  # what was run is only the base
+
+
+def _require_same_meaning(
+    draft: Draft, adapter: Source, whole: dict[str, Place], adapted: dict[str, Place]
+) -> None:
+    """Refuse tensors that would mean one thing in the trainer's model and another in GPT-2."""
+    is_conv1d = draft.format.startswith("transformers")
+    unclear = [k for k, p in whole.items() if re.search(BLOCK_MATRICES, p.name) and not is_conv1d]
+    if draft.unfolded:  # folding changes what lies outside the blocks
+        unclear += [k for k, place in (whole | adapted).items() if not place.name.startswith("h.")]
+    if unclear:
+        raise CheckpointError(
+            f"{adapter.origin} changes {grouped(unclear)}, which {draft.format} does not store as "
+            "transformers does.",
+            f"{CONVERT_BASE_FIRST} Otherwise: {MERGE_IT}",
+        )
+
+
+def _with_replacements(draft: Draft, adapter: Source, places: dict[str, Place]) -> Draft:
+    if not places:
         return draft
-    if leave_out:
-        return draft.noting("dropped", "by --no-adapter: a PEFT adapter near the weights")
-    return draft.asking(
-        "--no-adapter",
-        f"{adapter} is a PEFT adapter, and {draft.origin} does not show whether it has been "
-        f"merged in. {MERGE_IT} Pass --no-adapter only if it has been, or if you want the base "
-        "model without the fine-tuning.",
-    )
+    tensors, config = dict(draft.tensors), read_peft_config(adapter)
+    is_tied = tied(draft).head_name == EMBEDDING
+    names = {place.name: key for key, place in places.items()}
+    if is_tied and (pair := [name for name in (EMBEDDING, LM_HEAD) if name in names]):
+        # peft loads all but a module's own copy into the one tensor that the two share.
+        shared = [names[n] for n in pair if not (config and config.is_own_copy(names[n]))]
+        both = adapter.tensors[shared[-1]] if shared else tensors[EMBEDDING]
+        tensors |= dict.fromkeys((EMBEDDING, LM_HEAD), both)
+    for key, place in places.items():
+        tensors[place.name] = _replaced(draft, adapter, key, place, tensors)
+    if SCORE in tensors:
+        tensors.pop(LM_HEAD, None)
+    if tensors.get(LM_HEAD, tensors[EMBEDDING]).shape != tensors[EMBEDDING].shape:
+        raise CheckpointError(
+            f"{adapter.origin} resizes only one of the embedding and the head of {draft.origin}.",
+            "Save it again with save_embedding_layers=True.",
+        )
+    step = f"took from the adapter: {grouped(names)}"
+    return replace(draft, tensors=tensors).noting("steps", step)
 
 
-def _nearby_adapter(found: Located) -> Path | None:
-    """Look in the folder that was passed, beside and below the weights, and beside their folder."""
-    places = [path for path in found.seen if path.name in FILES]
-    for folder in homes(found.path):
-        places += (place / name for place in (folder, folder.parent) for name in FILES)
-        # These may belong to other models, as in a folder of downloads.
-        for parent in (folder, folder.parent):
-            with suppress(OSError):
-                configs = sorted(parent.glob(f"*/{ADAPTER_CONFIG}"))
-                places += (config for config in configs if _is_for(config, folder))
-    return next(filter(os.path.isfile, places), None)
-
-
-def _is_for(config: Path, folder: Path) -> bool:
-    if PLAIN_NAME.fullmatch(config.parent.name):
-        return True
-    with suppress(OSError, ValueError, RecursionError, AttributeError, TypeError):
-        if config.stat().st_size < limits.INDEX_BYTES:
-            base = json.loads(config.read_bytes()).get("base_model_name_or_path")
-            return PureWindowsPath(base).name == folder.name
-    return False
+def _replaced(
+    draft: Draft, adapter: Source, key: str, place: Place, tensors: dict[str, LazyTensor]
+) -> LazyTensor:
+    new, old = adapter.tensors[key], tensors.get(place.name, tensors[EMBEDDING])
+    length = old.shape[-1] // place.parts
+    # The vocabulary may have been resized, and a classifier has its own number of rows.
+    rows = new.shape[:1] if place.name in (EMBEDDING, *HEADS) else old.shape[:-1]
+    if new.shape != (*rows, length) or 0 in new.shape or new.dtype not in FLOAT_DTYPES:
+        raise CheckpointError(
+            f"In {adapter.origin}, {key} {list(new.shape)} does not fit {draft.origin}.",
+            "Check that this is the base that it was trained on.",
+        )
+    parts = (old.narrowed(-1, n * length, length) for n in range(place.parts))
+    return join([new if n == place.part else part for n, part in enumerate(parts)], -1)

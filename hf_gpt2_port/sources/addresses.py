@@ -16,7 +16,12 @@ def local_path(address: object) -> Path | None:
 
 
 def obtain(
-    address: PathLike, files: SourceFiles, base_url: str | None, *, weights: bool = True
+    address: PathLike,
+    files: SourceFiles,
+    base_url: str | None,
+    *,
+    weights: bool = True,
+    adapter: bool | None = None,
 ) -> Obtained:
     """Return where an address's files are, and download them if need be."""
     if path := local_path(address):
@@ -25,7 +30,7 @@ def obtain(
     if str(address).startswith("hf:"):
         from hf_gpt2_port.sources.hub_choice import download_source
 
-        return download_source(str(address), files, weights=weights)
+        return download_source(str(address), files, weights=weights, adapter=adapter)
     from hf_gpt2_port.sources.openai_release import cache_folder, download_release
 
     size = str(address).removeprefix("openai:")

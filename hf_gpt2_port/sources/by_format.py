@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from dataclasses import replace
 from functools import reduce
 
 from hf_gpt2_port.containers.contents import Opaque
@@ -10,6 +9,8 @@ from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.errors import ANY_MODEL, UsageError, grouped, some
 from hf_gpt2_port.formats import plugins
 from hf_gpt2_port.formats.toolkit.format import Format
+from hf_gpt2_port.formats.toolkit.lora import with_factors
+from hf_gpt2_port.formats.toolkit.lora_names import adapted_layers
 from hf_gpt2_port.formats.toolkit.module_attributes import apply_module_attributes, module_records
 from hf_gpt2_port.formats.toolkit.records import asking_about_the_rest, honour, require_stock
 from hf_gpt2_port.formats.toolkit.settings import (
@@ -67,7 +68,15 @@ def _with_settings(source: Source, format: Format) -> Draft:
         reason = f"{source.origin} does not record its activation, and new names cannot show it."
         draft = asking_for_activation(draft.answered("--activation"), reason)
     draft = _with_options(_as_it_was_exported(draft, source), source.options)
-    return asking_about_the_rest(draft, records, ignored)
+    return _with_own_lora(asking_about_the_rest(draft, records, ignored), source, format)
+
+
+def _with_own_lora(draft: Draft, source: Source, format: Format) -> Draft:
+    if adapted_layers(source.renamed):
+        return with_factors(draft, source, format)
+    if source.options.get("lora_scale") is not None and not source.options.get("adapter"):
+        raise UsageError(f"{draft.origin} has no LoRA adapters. Leave out --lora-scale.")
+    return draft
 
 
 def _as_it_was_exported(draft: Draft, source: Source) -> Draft:
@@ -94,10 +103,6 @@ def _with_options(draft: Draft, options: ReadOptions) -> Draft:
                 "correct, the one that is wrong."
             )
         draft = with_activation(draft, "--activation", name)
-    if (scale := options.get("lora_scale")) is not None:
-        if not draft.has_lora:
-            raise UsageError(f"{draft.origin} has no LoRA adapters. Leave out --lora-scale.")
-        draft = replace(draft, lora_scale=float(scale))
     return draft
 
 

@@ -40,7 +40,7 @@ def read_into_model(source: Source, model: str | nn.Module, trainer: Format | No
     rest = models.accounted_for(noting_the_rest(Draft(origin=source.origin, tensors={}), source))
     with _built(model, source.files) as (module, how):
         keys = {WRAPPERS.sub("", key): key for key in module_state(module).tensors}
-        load_strictly(module, keys, source.tensors, source.origin)
+        load_strictly(module, keys, source.renamed, source.origin)
         options: ReadOptions = {**source.options, "rename": None, "weights": None}  # now spent
         live = Source(None, module_state(module), source.files, options, is_live=True)
         draft = read_module(live, module).noting("dropped", *rest.notes.dropped)

@@ -1,21 +1,34 @@
 """Rank checkpoints by their names alone, which is all that there is of those still on the Hub."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hf_gpt2_port.containers import distributed, zero
 from hf_gpt2_port.errors import CheckpointError, some
 from hf_gpt2_port.formats.registry import all_formats
 from hf_gpt2_port.formats.toolkit.format import RunFiles
+from hf_gpt2_port.plumbing.paths import pointed_to
 
-POINTERS = ("checkpoint", "latest_checkpointed_iteration.txt")
+POINTERS = ("checkpoint", "latest", "latest_checkpointed_iteration.txt")
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".h5", ".msgpack", ".index")
 NOT_A_MODEL = re.compile(
-    r"(optim|sched|scaler|rng_state|training_args|adapter_model|openvino)[^.]*\..*|(train|val)\.bin"
+    r"(optim|sched|scaler|rng_state|training_args|openvino)[^.]*\..*|(train|val)\.bin|common\.pt"
 )
 BUNDLE_PART = re.compile(r"(.+)\.(meta|data-\d+-of-\d+)")
 SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.(safetensors|bin|h5|msgpack))")
+KERAS_SHARD = re.compile(r"(.+)_\d{5}\.weights\.h5")
+ADAPTER = re.compile(r"adapter_model\.(safetensors|bin)")
+# Any trainer can save through these, so they belong to no format.
+SHARDED_RUNS = [
+    RunFiles(
+        "DeepSpeed",
+        [rf"(global_step(?P<step>\d+)/|(?P<run>[^/]+)/)?{zero.FIRST_FILES}"],
+        lambda path: pointed_to(path.absolute().parent.parent / "latest") == path.parent.name,
+    ),
+    RunFiles("torch", [r"(?<!optimizer_0/)((step|checkpoint)[_-]?(?P<step>\d+)/)?\.metadata"]),
+]
 
 
 @dataclass(frozen=True)
@@ -49,19 +62,42 @@ class Obtained:
     others: list[str] = field(default_factory=list)
 
 
-def entry_name(name: str) -> str:
-    """Name the file that lists the others, given any of a checkpoint's files."""
+def entry_name(name: str, is_there: Callable[[str], object]) -> str:
+    """Name the file that lists the others, given any file and a test for those beside it."""
     if part := BUNDLE_PART.fullmatch(name):
-        return f"{part[1]}.index"
+        is_v1 = is_there(part[1]) and not is_there(f"{part[1]}.index")
+        return part[1] if is_v1 else f"{part[1]}.index"
     if (shard := SHARD.fullmatch(name)) and int(shard[2]) > 1:
         return f"{shard[1]}{shard[3]}.index.json"
+    if (shard := KERAS_SHARD.fullmatch(name)) and is_there(f"{shard[1]}.weights.json"):
+        return f"{shard[1]}.weights.json"
+    if distributed.RANK_FILE.fullmatch(name):
+        return ".metadata"
+    if zero.RANK_FILE.fullmatch(name):
+        return zero.WHOLE_MODEL if is_there(zero.WHOLE_MODEL) else zero.rank_file(0, "model")
     return name
+
+
+def is_adapter_file(path: Path) -> bool:
+    """Tell whether a file is named as peft names an adapter's weights."""
+    return bool(ADAPTER.fullmatch(path.name))
+
+
+def of_kind(paths: Iterable[Path], *, adapter: bool | None) -> list[Path]:
+    """Keep the adapters or all else, unless `adapter` leaves that open or nothing would be left."""
+    paths = list(paths)
+    return [path for path in paths if adapter in (None, is_adapter_file(path))] or paths
+
+
+def models_first(paths: list[Path]) -> list[Path]:
+    """Drop adapters from a choice that also has a model, which is then asked about them."""
+    return of_kind(paths, adapter=False)
 
 
 def candidate(path: Path, folder: Path) -> Candidate:
     """Place a file in its run, by the first trainer's convention that its name follows."""
     name = path.relative_to(folder).as_posix()
-    for convention in (format.run_files for format in all_formats()):
+    for convention in (*(format.run_files for format in all_formats()), *SHARDED_RUNS):
         for position, pattern in enumerate(convention.patterns if convention else ()):
             if convention and (match := re.search(rf"(?<![^/]){pattern}$", name)):
                 groups = match.groupdict()
@@ -86,7 +122,11 @@ def passed_over(candidates: Iterable[Candidate], chosen: Candidate, folder: Path
     """Name the other checkpoints, each once and the latest first."""
     saves: dict[object, str] = {}
     for each in sorted(candidates, key=lambda each: each.rank, reverse=True):
-        is_beside = each.path.parent == chosen.path.parent and each.path != chosen.path
+        is_beside = (
+            each.path.parent == chosen.path.parent
+            and each.path.name.removesuffix(".index.json") != chosen.path.name
+            and each.path != chosen.path
+        )
         if each.looks_like_weights and (each.save != chosen.save or is_beside):
             saves.setdefault(each.save, each.path.relative_to(folder).as_posix())
     return list(saves.values())

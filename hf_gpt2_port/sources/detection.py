@@ -3,11 +3,12 @@
 import re
 
 from hf_gpt2_port.errors import (
-    MERGE_IT,
     RUN_IT,
+    USE_THE_ORIGINAL,
     CheckpointError,
     grouped,
     named_like,
+    not_gpt2,
     some,
     unsupported,
 )
@@ -32,6 +33,11 @@ FOREIGN_TENSORS = {
     r"gate_proj|\.c_fc2\.|\.w3\.|\.fc3\.": "a gated MLP",
     r"\.experts\.": "a mixture of experts",
 }
+# GPT-2 by name, and by nothing that could be folded.
+OTHER_TRAINERS = {
+    r"^newslm/": "the layers of Grover or gpt2-ml, with norms on the residual stream",
+    r"(^|\.)encoder\.transformer\.\d+\.": "the norms of UER, which add epsilon outside the root",
+}
 OTHER_HEADS = {
     "classifier.weight": "a token-classification model",
     "qa_outputs.weight": "a question-answering model",
@@ -46,6 +52,7 @@ def detect(source: Source) -> Format:
         return named(name)
     claiming = claimants(source)
     if not claiming:
+        _refuse_by_surroundings(source)
         raise CheckpointError("\n  ".join([*_unrecognised(source), *dict.fromkeys(source.notices)]))
     choices = " or ".join(f"--format {format.name}" for format in claiming)
     if len(claiming) > 1 and any(format.package for format in claiming):
@@ -79,6 +86,9 @@ def _refuse_other_architectures(source: Source) -> None:
     name = source.path.name if source.path else ""
     if any(re.fullmatch(pattern, name) for pattern in RUN_FILES.patterns):
         hf_config.require_gpt2(source, hf_config.read_config(source))
+    for pattern, seen in OTHER_TRAINERS.items():
+        if any(map(re.compile(pattern).search, source.tensors)):
+            raise not_gpt2(source.origin, seen)
     for pattern, seen in FOREIGN_TENSORS.items():
         if key := next(filter(re.compile(pattern).search, source.tensors), None):
             raise named_like(source.origin, f"{seen} ({key})")
@@ -87,17 +97,18 @@ def _refuse_other_architectures(source: Source) -> None:
         if key and named("transformers").recognises(source):
             advice = "Only language models and transformers' sequence classifiers convert."
             raise unsupported(source.origin, f"{kind}, by its head ({key})", advice)
-    if source.tensors and all("lora" in key.lower() for key in source.tensors):
-        raise CheckpointError(f"{source.origin} is a LoRA adapter, with no base model. {MERGE_IT}")
-    if source.beside("common.pt") and source.beside("metadata.json"):
-        raise distributed(source.origin)
+    if any(key.endswith(".scales") for key in source.tensors):
+        advice = f"{USE_THE_ORIGINAL} Or write one with mlx_lm.convert --dequantize."
+        raise unsupported(source.origin, "a quantised MLX model", advice)
 
 
-def distributed(origin: object) -> CheckpointError:
-    """Make the error for a sharded distributed checkpoint."""
-    return unsupported(
-        origin, "a sharded distributed checkpoint", "Consolidate it into one file with its trainer."
-    )
+def _refuse_by_surroundings(source: Source) -> None:
+    """Name a container that we do not read, of which an unknown file is only a part."""
+    if any((folder.parent / "saved_model.pb").is_file() for folder in source.folders):
+        raise unsupported(source.origin, "part of a TensorFlow SavedModel", USE_THE_ORIGINAL)
+    if not source.tensors and source.json("metadata.json").get("sharded_backend") == "zarr":
+        advice = "Have Megatron save it with --ckpt-format torch_dist."
+        raise unsupported(source.origin, "part of a Megatron checkpoint in zarr", advice)
 
 
 def _unrecognised(source: Source) -> list[str]:
@@ -118,4 +129,4 @@ def _unrecognised(source: Source) -> list[str]:
         )
     else:
         lines.append(f"Its keys are {unfit}.")
-    return [*lines, MERGE_IT if any(".lora_" in key for key in source.tensors) else RENAME_IT]
+    return [*lines, RENAME_IT]

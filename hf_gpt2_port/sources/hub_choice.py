@@ -1,10 +1,13 @@
 """Choose the checkpoint that an hf: address means, and fetch exactly its files."""
 
 import re
+from collections.abc import Container
+from functools import partial
 from pathlib import Path
 
+from hf_gpt2_port.containers import zero
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.errors import MERGE_IT, CheckpointError, UsageError
+from hf_gpt2_port.errors import USE_THE_ORIGINAL, CheckpointError, UsageError, some
 from hf_gpt2_port.formats.huggingface.folder import RUN_FILES
 from hf_gpt2_port.hf_folder.names import ADAPTER_CONFIG
 from hf_gpt2_port.hub.download import Snapshot
@@ -12,9 +15,12 @@ from hf_gpt2_port.sources import candidates
 from hf_gpt2_port.sources.candidates import Obtained
 
 ADDRESS = re.compile(r"hf:(?P<repo>[\w.-]+(/[\w.-]+)?)(@(?P<revision>[^/]+))?(/(?P<inner>.+?))?/?")
+OTHER_SUFFIXES = (".gguf", ".onnx", ".pb")
 
 
-def download_source(address: str, files: SourceFiles, *, weights: bool = True) -> Obtained:
+def download_source(
+    address: str, files: SourceFiles, *, weights: bool = True, adapter: bool | None = None
+) -> Obtained:
     """Fetch the checkpoint that an address means or, without `weights`, its tokenizer."""
     parts = ADDRESS.fullmatch(address)
     if parts is None or ".." in (parts["inner"] or "").split("/"):
@@ -33,39 +39,49 @@ def download_source(address: str, files: SourceFiles, *, weights: bool = True) -
         repository.fetch_side_files(exact.parent if exact else named)
         return Obtained(named)
     repository.fetch(path for path in below if path.name in candidates.POINTERS)
-    chosen, others = (_place(exact, top), []) if exact else _choose(address, below, named, top)
+    place = partial(_place, top=top, listing=listing)
+    placed = [place(path) for path in candidates.of_kind(below, adapter=adapter)]
+    chosen, others = (place(exact), []) if exact else _choose(address, placed, named)
     is_rank = "mp_rank_" in chosen.path.parent.name
     own = [
         path
         for path in listing
-        if _place(path, top).save == chosen.save and (is_rank or path.parent == chosen.path.parent)
+        if place(path).save == chosen.save and (is_rank or path.parent == chosen.path.parent)
     ]
+    if chosen.path.name == zero.WHOLE_MODEL:  # the other ranks have only the optimizer's state
+        own = [chosen.path]
     repository.fetch((p for p in own if p.suffix != ".meta"), are_weights=True)
     repository.fetch_side_files(chosen.path.parent)
     if not exact:
         repository.fetch(path for path in below if path.name == ADAPTER_CONFIG)
     # A tokenizer at the top serves the whole repository, unless a model of its own lies there.
-    is_taken = any(_place(path, top).looks_like_weights for path in listing if path.parent == top)
+    is_taken = any(place(path).looks_like_weights for path in listing if path.parent == top)
     return Obtained(chosen.path if exact else named, None if is_taken else top, others)
 
 
-def _place(path: Path, top: Path) -> candidates.Candidate:
-    return candidates.candidate(path.with_name(candidates.entry_name(path.name)), top)
+def _place(path: Path, top: Path, listing: Container[Path]) -> candidates.Candidate:
+    entry = candidates.entry_name(path.name, lambda name: path.with_name(name) in listing)
+    return candidates.candidate(path.with_name(entry), top)
 
 
 def _choose(
-    address: str, paths: list[Path], folder: Path, top: Path
+    address: str, placed: list[candidates.Candidate], folder: Path
 ) -> tuple[candidates.Candidate, list[str]]:
     """Choose as in a local folder, and name the checkpoints that are passed over."""
-    placed = {each.path: each for each in (_place(path, top) for path in paths)}
-    found = [each for each in placed.values() if each.looks_like_weights]
+    found = list({each.path: each for each in placed if each.looks_like_weights}.values())
     latest = candidates.latest_of_each_run([c for c in found if c.path.parent == folder] or found)
+    models = candidates.models_first([each.path for each in latest])
+    latest = [each for each in latest if each.path in models]
     # Repositories often keep the trainer's file beside the one that transformers would load.
     latest = [each for each in latest if each.convention is RUN_FILES] or latest
     if len(latest) > 1:
         raise candidates.several(address, (each.path for each in latest), folder)
     if not latest:
-        is_adapter = any(path.name == ADAPTER_CONFIG for path in paths)
-        advice = f"It is a PEFT adapter. {MERGE_IT}" if is_adapter else "Pass hf:org/name/FILE."
+        others = some([each.path.name for each in placed if each.path.suffix in OTHER_SUFFIXES])
+        advice = (
+            f"Its {others} cannot be read. {USE_THE_ORIGINAL}"
+            if others
+            else "Pass hf:org/name/FILE."
+        )
         raise CheckpointError(f"No file in {address} is named like a checkpoint. {advice}")
     return latest[0], candidates.passed_over(found, latest[0], folder)

@@ -4,17 +4,19 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from hf_gpt2_port.containers import archives
 from hf_gpt2_port.containers.opening import is_archive, open_weights
-from hf_gpt2_port.containers.sniffing import Kind, refuse_placeholder, sniff
+from hf_gpt2_port.containers.sniffing import Kind, other_model, refuse_placeholder, sniff
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import CheckpointError
 from hf_gpt2_port.formats.toolkit.source import Source
+from hf_gpt2_port.hf_folder.names import ADAPTER_CONFIG
 from hf_gpt2_port.options import ReadOptions
 from hf_gpt2_port.plumbing import conversion_json, limits
-from hf_gpt2_port.plumbing.paths import IRRELEVANT, beside
+from hf_gpt2_port.plumbing.paths import IRRELEVANT, beside, map_file
 from hf_gpt2_port.sources import detection
 from hf_gpt2_port.sources.candidates import (
     POINTERS,
@@ -23,6 +25,8 @@ from hf_gpt2_port.sources.candidates import (
     candidate,
     entry_name,
     latest_of_each_run,
+    models_first,
+    of_kind,
     passed_over,
     several,
 )
@@ -39,8 +43,10 @@ class Located:
     others: list[str] = field(default_factory=list)  # the checkpoints that were not taken
 
 
-def locate(path: Path, files: SourceFiles, options: ReadOptions) -> Located:
-    """Find the one file that holds, or lists, the checkpoint's tensors."""
+def locate(
+    path: Path, files: SourceFiles, options: ReadOptions, *, adapter: bool | None = None
+) -> Located:
+    """Find the one file that holds, or lists, the tensors of a model or of an `adapter`."""
     if not _exists(path):
         if index := beside(path, f"{path.name}.index"):
             return Located(index, path.parent)
@@ -48,11 +54,13 @@ def locate(path: Path, files: SourceFiles, options: ReadOptions) -> Located:
             f"{path} does not exist. Check the path; a model on the Hub is written hf:org/name."
         )
     if path.is_dir():
-        return _search(path, path, files, options)
+        return _search(path, path, files, options, adapter)
     if not path.is_file():
         raise CheckpointError(f"{path} is not a regular file. Save the checkpoint to one first.")
-    if path.name in POINTERS and sniff(path) is None:
-        return _search(path.parent, path.parent, files, options)
+    if path.name in (*POINTERS, ADAPTER_CONFIG) and sniff(path) is None:
+        return _search(
+            path.parent, path.parent, files, options, path.name == ADAPTER_CONFIG or adapter
+        )
     if (entry := _entry_file(path)) != path:
         return Located(entry, path.parent)
     refuse_placeholder(path)
@@ -60,7 +68,7 @@ def locate(path: Path, files: SourceFiles, options: ReadOptions) -> Located:
         return Located(path, path.parent)
     folder = files.unpacking(path, Path(tempfile.mkdtemp(dir=files.scratch)))
     (archives.unpack_zip if sniff(path) is Kind.ZIP else archives.unpack_tar)(path, folder)
-    return _search(folder, path, files, options)
+    return _search(folder, path, files, options, adapter)
 
 
 def _exists(path: Path) -> bool:
@@ -74,23 +82,23 @@ def _exists(path: Path) -> bool:
 
 
 def _entry_file(path: Path) -> Path:
-    name = entry_name(path.name)
+    name = entry_name(path.name, partial(beside, path))
     return path if name == path.name else beside(path, name) or path.with_name(name)
 
 
-def _search(folder: Path, shown: Path, files: SourceFiles, options: ReadOptions) -> Located:
+def _search(
+    folder: Path, shown: Path, files: SourceFiles, options: ReadOptions, adapter: bool | None
+) -> Located:
     """Find the latest checkpoint in the first tier of a folder that has any."""
     closed: list[Exception] = []
     paths = list(dict.fromkeys(_entry_file(path) for path in _walk(folder, closed.append)))
-    if any(path.suffix == ".distcp" or path.name == "common.pt" for path in paths):
-        raise detection.distributed(shown)
-    inside, below, ours = _tiers(paths, folder)
+    inside, below, ours = _tiers(of_kind(paths, adapter=adapter), folder)
     suspects: list[Path] = []
     for tier in (inside, below, ours):
         if closed and tier is not inside:  # the latest checkpoint could be in there
             raise closed[0]
         latest = latest_of_each_run(tier)
-        if found := _models(latest, files, options):
+        if found := models_first(_models(latest, files, options)):
             if len(set(map(os.path.realpath, found))) > 1:  # latest.pt may be a link to the other
                 raise several(shown, found, folder)
             rest = (each for each in (*inside, *below) if _is_other(each, found))
@@ -98,6 +106,8 @@ def _search(folder: Path, shown: Path, files: SourceFiles, options: ReadOptions)
             return Located(found[0], folder, paths, others)
         suspects += [c.path for c in latest if c.path.suffix.lower() in WEIGHT_SUFFIXES]
     if not suspects:
+        if len(zipped := [path for path in paths if path.suffix == ".keras"]) == 1:
+            return locate(zipped[0], files, options)
         raise _nothing_in(folder, shown, paths)
     # Reading the likeliest one says what is wrong with it.
     largest = max(suspects, key=lambda path: path.stat().st_size if path.exists() else 0)
@@ -115,6 +125,12 @@ def _tiers(paths: list[Path], folder: Path) -> list[list[Candidate]]:
 def _nothing_in(folder: Path, shown: Path, paths: list[Path]) -> CheckpointError:
     if (folder / "data.pkl").is_file():
         return CheckpointError(f"{shown} is an unzipped torch file. Zip the folder and pass that.")
+    if error := next(filter(None, map(other_model, filter(_is_readable, paths))), None):
+        return error
+    if config := next((path for path in paths if path.name == ADAPTER_CONFIG), None):
+        return CheckpointError(
+            f"{config} has no adapter_model.safetensors beside it. Copy that there."
+        )
     packed = [p.name for p in paths if _is_readable(p) and sniff(p) in (Kind.TAR, Kind.ZIP)]
     hint = f"Pass {packed[0]} itself." if packed else "Pass the folder that the trainer saved to."
     return CheckpointError(f"There is no checkpoint in {shown}. {hint}")
@@ -169,7 +185,9 @@ def _is_readable(path: Path) -> bool:
 
 
 def _is_model(path: Path, files: SourceFiles, options: ReadOptions) -> bool:
-    if not path.is_file() or sniff(path) in (None, Kind.TAR, Kind.PICKLE):
+    if not path.is_file() or sniff(path) in (None, Kind.TAR):
+        return False
+    if sniff(path) is Kind.PICKLE and b"torch" not in map_file(path)[: 2**16]:  # data, and slow
         return False
     trial = SourceFiles(files.scratch)  # what is merely looked at is no part of the source
     try:

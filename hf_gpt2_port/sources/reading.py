@@ -1,47 +1,68 @@
 """Read a source into a Draft: find its weights, read them, and attach its tokenizer."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 from torch import nn
 
 from hf_gpt2_port.containers.opening import open_weights
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import UsageError, some
+from hf_gpt2_port.formats.registry import named
+from hf_gpt2_port.formats.toolkit.format import Format
+from hf_gpt2_port.formats.toolkit.lora_names import adapted_layers
 from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.live.state import mapping_state, module_state
 from hf_gpt2_port.model.activations import GELU_FORMS
 from hf_gpt2_port.model.checkpoint import Draft
 from hf_gpt2_port.options import AnySource, ReadOptions
-from hf_gpt2_port.sources.adapters import asking_about_adapters
+from hf_gpt2_port.sources.adapter_base import base_address
+from hf_gpt2_port.sources.adapters import is_adapter, with_adapter
 from hf_gpt2_port.sources.addresses import obtain
 from hf_gpt2_port.sources.by_format import read_by_format
 from hf_gpt2_port.sources.detection import claimants
-from hf_gpt2_port.sources.locating import locate
-from hf_gpt2_port.sources.tokenizer_choice import with_tokenizer
+from hf_gpt2_port.sources.locating import Located, locate
+from hf_gpt2_port.sources.nearby_adapters import asking_about_adapters
+from hf_gpt2_port.sources.tokenizer_choice import has_tokenizer_files, with_tokenizer
+
+NAMED_BASE = "the base that the adapter names has not changed since the adapter was trained"
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A source, and what was seen on the way to it."""
+
+    source: Source
+    module: nn.Module | None = None
+    found: Located | None = None
+    # The folder up to which the surroundings of the weights belong to the source.
+    top: Path | None = None
 
 
 def read_source(address: AnySource, files: SourceFiles, options: ReadOptions) -> Draft:
     """Read a path, an address, a state dict or a module. Questions may still be open."""
     _require_suited(options, is_module=isinstance(address, nn.Module))
-    if isinstance(address, nn.Module):
-        from hf_gpt2_port.sources.by_running import read_module
-
-        source = Source(None, module_state(address), files, options, is_live=True)
-        return with_tokenizer(read_module(source, address), source, None, None)
-    if isinstance(address, Mapping):
-        state = mapping_state(address, options.get("weights"))
-        return _read_weights(Source(None, state, files, options), None)
-    obtained = obtain(address, files, options.get("base_url"))
-    found = locate(obtained.path, files, options)
-    state = open_weights(found.path, files, options.get("weights"))
-    draft = _read_weights(Source(found.path, state, files, options), obtained.top or found.folder)
-    draft = asking_about_adapters(draft, found, leave_out=options.get("adapter") is False)
-    if others := obtained.others or found.others:
-        note = f"other checkpoints there, which were not taken: {some(others)}"
-        draft = draft.noting("notices", note)
-    return draft
+    choice = options.get("adapter")
+    opened = _open(address, files, options, adapter=None if choice is None else False)
+    if opened.module is not None or not is_adapter(opened.source):
+        adapter = (
+            _open(choice, files, {**options, "weights": None}, adapter=True) if choice else None
+        )
+        return _read(opened, adapter)
+    if choice is not None:
+        raise UsageError(
+            f"{opened.source.origin} is an adapter itself. Pass it alone, or its base with -i."
+        )
+    where = base_address(opened.source)
+    base = _open(where, files, {**options, "adapter": opened.source.origin}, adapter=False)
+    how = "from the Hub" if isinstance(where, str) else "found near it"
+    return (
+        _read(base, opened)
+        .noting("assumptions", NAMED_BASE)
+        .noting("notices", f"{opened.source.origin} was applied to its base, {how}: {where}")
+    )
 
 
 def noting_assumptions(draft: Draft) -> Draft:
@@ -56,15 +77,55 @@ def noting_assumptions(draft: Draft) -> Draft:
     return replace(draft, notes=replace(draft.notes, assumptions=assumptions))
 
 
-def _read_weights(source: Source, top: Path | None) -> Draft:
-    """Read weights that come without their code, unless the user names that."""
-    if (model := source.options.get("model")) is None:
-        return with_tokenizer(*read_by_format(source), top)
-    from hf_gpt2_port.sources.by_running import read_into_model
+def _open(
+    address: AnySource, files: SourceFiles, options: ReadOptions, *, adapter: bool | None
+) -> Opened:
+    """Open a source. `adapter` says whether a folder's adapter is meant, if that is known."""
+    if isinstance(address, nn.Module):
+        return Opened(Source(None, module_state(address), files, options, is_live=True), address)
+    if isinstance(address, Mapping):
+        return Opened(Source(None, mapping_state(address, options.get("weights")), files, options))
+    obtained = obtain(address, files, options.get("base_url"), adapter=adapter)
+    found = locate(obtained.path, files, options, adapter=adapter)
+    source = Source(
+        found.path, open_weights(found.path, files, options.get("weights")), files, options
+    )
+    found = replace(found, others=obtained.others or found.others)
+    return Opened(source, found=found, top=obtained.top or found.folder)
 
+
+def _read(base: Opened, adapter: Opened | None) -> Draft:
+    draft, source, format = _read_weights(base)
+    holder, top = source, base.top
+    if adapter:
+        draft = with_adapter(draft, adapter.source, format)
+        if has_tokenizer_files(adapter.source):  # fine-tuning may have added tokens
+            holder, format, top = adapter.source, named("transformers"), None
+    elif base.found and not adapted_layers(source.renamed):
+        draft = asking_about_adapters(
+            draft, base.found, leave_out=source.options.get("adapter") is False
+        )
+    draft = with_tokenizer(draft, holder, format, top)
+    for found in (
+        each.found for each in (base, adapter) if each and each.found and each.found.others
+    ):
+        note = f"other checkpoints there, which were not taken: {some(found.others)}"
+        draft = draft.noting("notices", note)
+    return draft
+
+
+def _read_weights(opened: Opened) -> tuple[Draft, Source, Format | None]:
+    """Read weights by their names or, if their code is there, by running it."""
+    source, model = opened.source, opened.source.options.get("model")
+    if opened.module is None and model is None:
+        return read_by_format(source)
+    from hf_gpt2_port.sources.by_running import read_into_model, read_module
+
+    if model is None:
+        return read_module(source, cast(nn.Module, opened.module)), source, None
     # A fork still keeps its settings and its tokenizer where the trainer does.
     trainer = next(iter(claimants(source)), None)
-    return with_tokenizer(read_into_model(source, model, trainer), source, trainer, top)
+    return read_into_model(source, model, trainer), source, trainer
 
 
 def _require_suited(options: ReadOptions, *, is_module: bool) -> None:

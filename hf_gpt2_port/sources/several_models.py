@@ -66,7 +66,7 @@ class Models:
     def _around_choice(self) -> list[str]:
         """With no layout to find models by, set the chosen prefix apart from all other keys."""
         prefix = f"{self.choice}.".removeprefix(f"{self.source.state.key}.")
-        is_there = prefix and any(name.startswith(prefix) for name in self.source.tensors)
+        is_there = prefix and any(name.startswith(prefix) for name in self.source.renamed)
         return [prefix, ""] if self.choice and is_there else []
 
     def _keys(self) -> list[str]:

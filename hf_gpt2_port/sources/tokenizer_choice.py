@@ -11,7 +11,7 @@ from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import CheckpointError, NetworkError, UsageError, some
 from hf_gpt2_port.formats import plugins
 from hf_gpt2_port.formats.toolkit.format import Format
-from hf_gpt2_port.formats.toolkit.source import Source
+from hf_gpt2_port.formats.toolkit.source import STEP_FOLDER, Source
 from hf_gpt2_port.model.checkpoint import (
     EMBEDDING,
     GPT2_REPOSITORY,
@@ -31,7 +31,6 @@ from hf_gpt2_port.tokenization.extra_rows import is_rounded_up, with_extra_rows
 from hf_gpt2_port.tokenization.finding import read_tokenizer, tokenizer_files
 from hf_gpt2_port.tokenization.objects import read_object
 
-STEP_FOLDER = re.compile(r"checkpoint-\d+")
 OPENAI_MODELS = re.compile(r"(openai-community/)?gpt2(-(medium|large|xl))?")
 SPLIT_AT_SPACES = "the tokens are words, and a text is split into them at white space alone"
 OTHERWISE = "Name the model's own with --tokenizer, or pass --no-tokenizer."
@@ -68,6 +67,11 @@ def with_tokenizer(draft: Draft, source: Source, format: Format | None, top: Pat
         return _attached(draft, vocabulary, options)
     implied = draft.implies_gpt2_tokenizer and not unread and not _is_ours(source.path)
     return replace(draft, implies_gpt2_tokenizer=implied and not _ends_in_padding(draft))
+
+
+def has_tokenizer_files(source: Source) -> bool:
+    """Tell whether any file beside the weights, or in their run's folder, is a tokenizer's."""
+    return any(map(tokenizer_files, _folders_around(source, None)))
 
 
 def with_gpt2_tokenizer(
@@ -124,11 +128,13 @@ def _attached(
 
 def _folders_around(source: Source, top: Path | None) -> list[Path]:
     """List the folders in which a tokenizer could be the checkpoint's, the nearest first."""
-    folders = []
-    for home in source.folders:
-        above = [p for p in home.parents if top and p.is_relative_to(top.resolve())]
-        folders += [home, *([home.parent] if STEP_FOLDER.fullmatch(home.name) else []), *above]
-    return _with_subfolders(folders)
+    between = (
+        p
+        for home in source.folders
+        for p in home.parents
+        if top and p.is_relative_to(top.resolve())
+    )
+    return _with_subfolders([*source.folders, *source.above, *between])
 
 
 def _where_it_was_loaded_from(draft: Draft, source: Source) -> tuple[Draft, list[Path]]:

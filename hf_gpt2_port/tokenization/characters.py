@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from hf_gpt2_port.containers.pickles import fields, read_pickle
+from hf_gpt2_port.containers.pickles import Stream, fields, read_pickle
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import CheckpointError, UsageError, not_utf8, unsupported
 from hf_gpt2_port.model.vocabulary import (
@@ -21,7 +21,7 @@ CHARACTERS_AT_ONCE = 2**22
 
 def read_characters(path: Path, files: SourceFiles) -> Vocabulary:
     """Read a table of characters from a pickle, without running it."""
-    table = fields(fields(read_pickle(path, files.map(path))).get("stoi"))
+    table = fields(fields(read_pickle(Stream(path, files.map(path)))).get("stoi"))
     if not table or not all(isinstance(token, str) and len(token) == 1 for token in table):
         raise unsupported(
             path,

@@ -13,6 +13,7 @@ from torch import Tensor
 from hf_gpt2_port.errors import grouped, not_gpt2
 from hf_gpt2_port.model.checkpoint import EMBEDDING, HEAD_BIAS, LM_HEAD, LORA, PROJECTIONS, Draft
 from hf_gpt2_port.model.tensors import LazyTensor, Tensors, same_bits, with_rows
+from hf_gpt2_port.plumbing.memory import dense
 
 # A larger shift of the final norm's bias would cost the hidden state its precision.
 LARGEST_SHIFT = 100.0
@@ -26,28 +27,65 @@ def fold(draft: Draft) -> Draft:
             draft = apply(draft, claimed)
     if rest:
         raise not_gpt2(draft.origin, f"tensors that cannot be folded in ({grouped(rest)})")
-    return _tie(replace(draft, unfolded={}))
+    return tied(replace(draft, unfolded={}))
 
 
-def _fold_lora(draft: Draft, updates: Tensors) -> Draft:
-    if (scale := draft.lora_scale) is None:
-        return draft.asking(
-            "--lora-scale",
-            f"{draft.origin} has LoRA adapters, but not their scale. Pass --lora-scale with "
-            "the factor in the forward of its LoRALayer: alpha / rank in some versions of the "
-            "book's code, and plain alpha in others.",
-        )
+def tied(draft: Draft) -> Draft:
+    """Drop a head that equals the embedding bit for bit. One that has drifted in training stays."""
+    tensors = dict(draft.tensors)
+    head = tensors.pop(LM_HEAD, None)
+    if head is None or not same_bits(head.load(), tensors[EMBEDDING].load()):
+        return draft
+    return replace(draft, tensors=tensors).noting("steps", "tied the head: it equals the embedding")
+
+
+def with_lora(draft: Draft, updates: Tensors, scale: float) -> Draft:
+    """Add LoRA's updates to the tensors of the same names."""
 
     def adapted(weight: LazyTensor, update: LazyTensor) -> LazyTensor:
         dtype = _precise(weight.dtype)
-        return LazyTensor(
-            weight.shape, dtype, lambda: weight.load().add(update.load(), alpha=scale).to(dtype)
-        )
 
-    names = (name.removesuffix(LORA) for name in updates)
-    changed = {name: adapted(draft.tensors[name], updates[name + LORA]) for name in names}
+        def load_slabs() -> Iterator[Tensor]:
+            base = dense(weight.load())
+            for rows, slab in with_rows(update.slabs()):
+                yield base[rows].double().add(slab, alpha=scale).to(dtype)
+
+        return LazyTensor.of_slabs(weight.shape, dtype, load_slabs)
+
+    # Each of a tied pair has its own adapter, so the other keeps the weights that they shared.
+    if updates.keys() & {EMBEDDING, LM_HEAD}:
+        draft = _untied(draft)
+    changed = {name: adapted(draft.tensors[name], update) for name, update in updates.items()}
     step = f"folded LoRA adapters into {len(changed)} matrices, at a scale of {scale:g}"
     return draft.with_tensors(changed).noting("steps", step)
+
+
+def with_scaled_embedding(draft: Draft, factor: float) -> Draft:
+    """Multiply the embedding by a factor that the trainer applies to it, and not to the head."""
+    tokens = draft.tensors[EMBEDDING]
+    scaled = _by_rows(tokens, tokens.shape[1], lambda rows, _: rows * factor)
+    step = f"multiplied the embedding by {factor:.4g}, so the head is not tied to it"
+    return _untied(draft).with_tensors({EMBEDDING: scaled}).noting("steps", step)
+
+
+def _untied(draft: Draft) -> Draft:
+    return (
+        draft.with_tensors({LM_HEAD: draft.tensors[EMBEDDING]})
+        if draft.head_name == EMBEDDING
+        else draft
+    )
+
+
+def _fold_lora(draft: Draft, updates: Tensors) -> Draft:
+    if draft.lora_scale is None:
+        return draft.asking(
+            "--lora-scale",
+            f"{draft.origin} has LoRA adapters, but not their scale. Pass --lora-scale with the "
+            "factor that training put on them: alpha / rank in peft and loralib, and either that "
+            "or plain alpha in the book's LoRALayer. If the weights were saved with them merged "
+            "in, as loralib's are by eval() unless merge_weights=False, pass 0.",
+        )
+    return with_lora(draft, {n.removesuffix(LORA): t for n, t in updates.items()}, draft.lora_scale)
 
 
 def _fold_projections(draft: Draft, projections: Tensors) -> Draft:
@@ -125,15 +163,6 @@ def _with_biased_head(
     folded = draft.with_tensors({name: _by_rows(source, width, carrying), **ones})
     note = "GPT2Model's last hidden state is the normalised vector plus one; logits are unchanged"
     return folded.noting("limits", note)
-
-
-def _tie(draft: Draft) -> Draft:
-    """Drop a head that equals the embedding bit for bit. One that has drifted in training stays."""
-    tensors = dict(draft.tensors)
-    head = tensors.pop(LM_HEAD, None)
-    if head is None or not same_bits(head.load(), tensors[EMBEDDING].load()):
-        return draft
-    return replace(draft, tensors=tensors).noting("steps", "tied the head: it equals the embedding")
 
 
 def _by_rows(

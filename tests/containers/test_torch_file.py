@@ -1,4 +1,3 @@
-import io
 import os
 import pickle
 import sys
@@ -12,7 +11,7 @@ import torch
 import hf_gpt2_port
 from hf_gpt2_port import CheckpointError
 from hf_gpt2_port.containers.opening import open_weights
-from hf_gpt2_port.containers.pickles import read_pickle
+from hf_gpt2_port.containers.pickles import Stream, read_pickle
 from hf_gpt2_port.containers.source_files import SourceFiles
 from tests.support.cases import CASES, refusal
 from tests.support.models import bare_state, saved
@@ -63,7 +62,7 @@ def test_plain_values_read_as_pickle_reads_them(protocol):
         "ü": -(2**70),
         "n": {},
     }
-    assert read_pickle("file", io.BytesIO(pickle.dumps(value, protocol))) == value
+    assert read_pickle(Stream("file", pickle.dumps(value, protocol))) == value
 
 
 @pytest.mark.parametrize("is_zip", [True, False])
@@ -89,7 +88,7 @@ def test_no_code_of_a_checkpoint_runs(is_zip, tmp_path, out):
 
 
 def test_nothing_that_a_pickle_names_is_imported():
-    assert read_pickle("file", io.BytesIO(b"cthis\ns\n.")).name == "this.s"
+    assert read_pickle(Stream("file", b"cthis\ns\n.")).name == "this.s"
     assert "this" not in sys.modules
 
 
@@ -104,12 +103,12 @@ def test_nothing_that_a_pickle_names_is_imported():
 )
 def test_absurd_lengths_are_refused_before_any_allocation(data, said):
     with pytest.raises(CheckpointError, match=said):
-        read_pickle("file", io.BytesIO(data))
+        read_pickle(Stream("file", data))
 
 
 def test_a_key_that_would_take_for_ever_to_hash():
     doubling = b"\x80\x02})" + b"2\x86" * 200 + b"Ns."
-    assert list(read_pickle("file", io.BytesIO(doubling)).values()) == [None]
+    assert list(read_pickle(Stream("file", doubling)).values()) == [None]
 
 
 def test_cycles_and_endless_sharing_hit_a_limit(tmp_path, out):

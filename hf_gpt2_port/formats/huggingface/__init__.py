@@ -1,1 +1,1 @@
-"""The files that transformers has written, for PyTorch, TensorFlow and Flax."""
+"""The files that transformers has written, for PyTorch, TensorFlow and Flax, and mlx-lm's."""

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from hf_gpt2_port.containers import zero
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.formats.huggingface import hf_config
 from hf_gpt2_port.formats.toolkit import Format, Layout, Record, RunFiles, Source, if_gpt2_rows
@@ -28,6 +29,11 @@ RUN_FILES = RunFiles(
             rf"(checkpoint-(?P<step>\d+)/)?{stem}(-\d+-of-\d+)?\.{suffix}(\.index\.json)?"
             for stem, suffix in WEIGHT_FILES.items()
         ),
+        r"(checkpoint-(?P<step>\d+)/)?adapter_model\.safetensors",
+        r"(checkpoint-(?P<step>\d+)/)?adapter_model\.bin",
+        # What Trainer leaves of a sharded run.
+        r"(checkpoint-(?P<step>\d+)/)?pytorch_model_fsdp(\.bin|_0/\.metadata)",
+        rf"checkpoint-(?P<step>\d+)/global_step\d+/{zero.FIRST_FILES}",
         r"epoch=\d+-step=(?P<step>\d+)\.ckpt",
     ],
 )
@@ -68,7 +74,10 @@ def hf_format(
 
 
 def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
-    return find_pretrained(source.path, source.files) if source.path else None
+    places = (
+        [source.path, *(folder / "config.json" for folder in source.above)] if source.path else []
+    )
+    return next(filter(None, (find_pretrained(near, source.files) for near in places)), None)
 
 
 def _with_folder_settings(draft: Draft, source: Source, config: Mapping[str, Any]) -> Draft:

@@ -46,7 +46,7 @@ SCHEMA = Schema(
     {"is_causal": True, "add_cross_attention": False, "is_encoder_decoder": False},
 )
 STOCK_CLASSES = re.compile(
-    r"(TF|Flax|FSDP)?GPT2(Model|LMHeadModel|DoubleHeadsModel|ForSequenceClassification)"
+    r"(TF|Flax|FSDP)?GPT2(Model|LMHeadModel|DoubleHeadsModel|HeadWithValueModel|ForSequenceClassification)"
 )
 WELL_KNOWN = {"bert": "BERT", "llama": "Llama", "gpt_neo": "GPT-Neo", "gpt_neox": "GPT-NeoX"}
 
@@ -60,7 +60,7 @@ def read_config(source: Source) -> dict[str, Any]:
 def require_gpt2(source: Source, config: Mapping[str, Any]) -> None:
     """Refuse a config that names another architecture, or code of its own."""
     kind = config.get("model_type", "gpt2")
-    if kind != "gpt2":
+    if kind not in ("gpt2", "gpt2-ja"):  # rinna's trainer gives its stock model that name
         name = WELL_KNOWN.get(kind, kind) if isinstance(kind, str) else "unknown"
         raise not_gpt2(source.origin, f"the architecture {name}, by its config")
     if config.get("auto_map"):

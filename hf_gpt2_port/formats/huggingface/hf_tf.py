@@ -2,6 +2,7 @@
 
 from hf_gpt2_port.formats.huggingface.folder import hf_format
 from hf_gpt2_port.formats.toolkit import Layout
+from hf_gpt2_port.formats.toolkit.gpt2_names import SIDE_HEADS
 from hf_gpt2_port.formats.toolkit.layout import leading_axis
 
 LAYOUTS = [
@@ -16,6 +17,7 @@ LAYOUTS = [
             (r"$", ":0"),
         ],
         [leading_axis(r"\.c_\w+\.bias$", "dropped the leading axis of the Conv1D biases")],
+        SIDE_HEADS,
     )
     for tokens, positions in [("embeddings",) * 2, ("weight", "embeddings"), ("weight",) * 2]
 ]

@@ -10,7 +10,7 @@ SCHEMA = Schema(evidence.KEYS)
 
 
 def _claims(source: Source) -> bool:
-    if not gpt2_names.is_linear(source.tensors):
+    if not evidence.has_their_names(source):
         return False
     seen = evidence.gather(source)
     if seen.config:

@@ -40,6 +40,11 @@ class Evidence:
         return bool(self.model_args or self.config or self.model_section)
 
 
+def has_their_names(source: Source) -> bool:
+    """Tell whether the tensors are named and oriented as all three trainers' are."""
+    return bool(gpt2_names.is_linear(source.tensors)) and not gpt2_names.is_mlx(source)
+
+
 def gather(source: Source) -> Evidence:
     """Collect the evidence from a source's tensors, entries and config.json."""
     tensors, fit = source.tensors, best_fit(gpt2_names.LINEAR, source.tensors)

@@ -44,7 +44,7 @@ PRESETS = {
 
 
 def _claims(source: Source) -> bool:
-    if not gpt2_names.is_linear(source.tensors):
+    if not evidence.has_their_names(source):
         return source.fits([EARLY])
     seen = evidence.gather(source)
     if seen.has_settings:

@@ -34,7 +34,7 @@ WEIGHT_DECAY = 0.1
 
 
 def _claims(source: Source) -> bool:
-    if not gpt2_names.is_linear(source.tensors):
+    if not evidence.has_their_names(source):
         return False
     seen = evidence.gather(source)
     if seen.model_args or "bias" in seen.config or not seen.has_biases:

@@ -1,10 +1,12 @@
-"""NVIDIA/Megatron-LM from 2020 to 2023, with its ranks merged."""
+"""NVIDIA/Megatron-LM from 2020 on, and Megatron Core, with its ranks merged."""
 
+from dataclasses import replace
 from typing import Any
 
 from hf_gpt2_port.errors import not_gpt2, unsupported
 from hf_gpt2_port.formats.megatron import ranks
-from hf_gpt2_port.formats.toolkit import TRANSPOSE, Format, Layout, RunFiles, Schema, Source
+from hf_gpt2_port.formats.megatron.layouts import LAYOUTS
+from hf_gpt2_port.formats.toolkit import Format, Record, RunFiles, Schema, Source
 from hf_gpt2_port.formats.toolkit.accounting import import_tensors
 from hf_gpt2_port.formats.toolkit.format import gpt2_rows
 from hf_gpt2_port.formats.toolkit.settings import whole_number, with_activation
@@ -13,27 +15,6 @@ from hf_gpt2_port.model.checkpoint import Draft
 from hf_gpt2_port.model.vocabulary import Vocabulary
 from hf_gpt2_port.tokenization.byte_level import looks_like_merges, read_byte_level
 
-LAYOUTS = [
-    Layout(
-        [
-            (r"^wte", "embedding.word_embeddings"),
-            (r"^wpe", "embedding.position_embeddings"),
-            (r"^ln_f", f"{body}.final_layernorm"),
-            (r"^h\.", f"{body}.layers."),
-            (r"ln_1", "input_layernorm"),
-            (r"ln_2", "post_attention_layernorm"),
-            (r"attn\.c_attn", f"{attention}.query_key_value"),
-            (r"attn\.c_proj", f"{attention}.dense"),
-            (r"mlp\.c_fc", "mlp.dense_h_to_4h"),
-            (r"mlp\.c_proj", "mlp.dense_4h_to_h"),
-            (r"^(?!lm_head)", "language_model."),
-            (r"^lm_head", "word_embeddings_for_head"),
-        ],
-        [TRANSPOSE],
-    )
-    for body in ("encoder", "transformer")  # renamed in 2021, and not both at once
-    for attention in ("self_attention", "attention")
-]
 KEYS = {
     "vocab_size": "padded_vocab_size",
     "n_positions": "max_position_embeddings",
@@ -59,43 +40,65 @@ GPT2_ARGUMENTS = {
     "apply_layernorm_1p": False,
     "qk_layernorm": False,
     "group_query_attention": False,
-    "untie_embeddings_and_output_weights": False,
-    "add_bias_linear": True,
+    "layernorm_zero_centered_gamma": False,
+    "multi_latent_attention": False,
+    "softmax_type": "vanilla",
+    "qk_l2_norm": False,
+    "quick_geglu": False,
+    "use_mup": False,
+    "use_te_activation_func": False,
     "num_experts": 1,
 }
 SCHEMA = Schema(
     KEYS,
     # Kernels, other models' arguments, and the details of what GPT2_ARGUMENTS switches off.
-    harmless=r".*_fusion|(dino|retro|retriever|moe|rotary|rope)_.*|apply_query_key_layer_scaling"
-    r"|openai_gelu",  # which `_read` honours
+    harmless=r".*_fusion|(dino|retro|retriever|moe|rotary|rope|dsa|mup|inference|rl)_.*"
+    r"|qk_pos_emb_head_dim|apply_query_key_layer_scaling"
+    r"|openai_gelu|norm_epsilon",  # which are honoured apart
     fixed=GPT2_ARGUMENTS,
     is_training=True,
 )
 OTHER_SPELLINGS = {
-    "linear_qkv.": "a Megatron Core checkpoint",
-    "input_norm.": "a Megatron-LM checkpoint from September 2023 or later",
+    ".layernorm_qkv.": "a Megatron-LM checkpoint with Transformer Engine's whole layers",
+    "language_model.output_layer.": "a checkpoint of Megatron-LM's older model with an untied head",
     "model0.": "a Megatron-LM checkpoint with an interleaved pipeline",
 }
 USE_NVIDIAS = "Use NVIDIA's own tools for it."
 
 
 def _claims(source: Source) -> bool:
-    named = (".query_key_value.weight", ".linear_qkv.weight")
-    is_megatron = "iteration" in source.state.beside or any(
-        "language_model." in k for k in source.tensors
-    )
-    return is_megatron and any(key.endswith(named) for key in source.tensors)
+    is_megatron = "iteration" in source.state.beside or _has(source, "language_model.")
+    is_legacy = _has(source, ".query_key_value.weight") or _has(source, ".layernorm_qkv.")
+    return (is_megatron and is_legacy) or _is_core(source)
+
+
+def _has(source: Source, part: str) -> bool:
+    return any(part in key for key in source.tensors)
+
+
+def _is_core(source: Source) -> bool:
+    return _has(source, ".self_attention.linear_qkv.weight")
 
 
 def _read(source: Source) -> Draft:
     args, where = source.entry("args"), f"args of {source.origin}"
     _require_supported(source, args, where)
     tensors, steps = ranks.merge(source)
-    draft = import_tensors(source.origin, tensors, LAYOUTS).noting("steps", *steps)
+    needs_head = bool(args.get("untie_embeddings_and_output_weights"))
+    draft = import_tensors(source.origin, tensors, LAYOUTS, needs_head).noting("steps", *steps)
     if "openai_gelu" in args:  # before that argument, the tanh form was the only one
-        is_tanh = args["openai_gelu"] or args.get("bias_gelu_fusion")
+        # Megatron Core keeps the argument, and ignores it.
+        is_tanh = args.get("bias_gelu_fusion") or (args["openai_gelu"] and not _is_core(source))
         draft = with_activation(draft, where, "gelu_new" if is_tanh else "gelu")
     return draft
+
+
+def _records(source: Source) -> list[Record]:
+    record = source.entry_record("args", SCHEMA)
+    epsilon = record.values.get("norm_epsilon")  # its name from 2023 to 2026
+    return [
+        record if epsilon is None else replace(record, effective={"layernorm_epsilon": epsilon})
+    ]
 
 
 def _has_gpt2_rows(source: Source, rows: int) -> bool:
@@ -107,10 +110,10 @@ def _has_gpt2_rows(source: Source, rows: int) -> bool:
 
 
 def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
-    homes = [folder for folder in source.folders if ranks.RANK.fullmatch(folder.name)]
-    if not homes:
+    homes = [f.parent if ranks.RANK.fullmatch(f.name) else f for f in source.folders]
+    if not (source.state.is_sharded or homes != source.folders):
         return None
-    args, saves = source.entry("args"), homes[0].parent.parent
+    args, saves = source.entry("args"), homes[0].parent
     tokens, merges = (
         follow(args.get(k), [saves, saves.parent]) for k in ("vocab_file", "merge_file")
     )
@@ -128,9 +131,9 @@ def _require_supported(source: Source, args: dict[Any, Any], where: str) -> None
     if all(type(size) is int for size in sizes) and sizes[0] * sizes[1] != sizes[2]:
         raise not_gpt2(where, f"heads of {sizes[0]} channels that do not add up to its width")
     for part, variant in OTHER_SPELLINGS.items():
-        if any(part in key for key in source.tensors):
+        if _has(source, part):
             raise unsupported(source.origin, variant, USE_NVIDIAS)
-    if not any("language_model." in key for key in source.tensors):
+    if not (_has(source, "language_model.") or _is_core(source)):
         raise unsupported(source.origin, "a flat Megatron-LM checkpoint, as in 2019", USE_NVIDIAS)
 
 
@@ -139,12 +142,16 @@ FORMAT = Format(
     LAYOUTS,
     claims=_claims,
     read=_read,
-    records=lambda source: [source.entry_record("args", SCHEMA)],
+    records=_records,
+    takes_lora=False,
     tokenizer=_tokenizer,
     assumes_gpt2_tokenizer=_has_gpt2_rows,
     run_files=RunFiles(
         "megatron",
-        [r"((iter_(?P<step>\d+)|release)/)?mp_rank_\d+(_\d+)?/model_(optim_)?rng\.pt"],
+        [
+            r"((iter_(?P<step>\d+)|release)/)?mp_rank_\d+(_\d+)?/model_(optim_)?rng\.pt",
+            r"(iter_(?P<step>\d+)|release)/\.metadata",
+        ],
         ranks.is_current,
     ),
 )

@@ -137,7 +137,7 @@ def _advice(missing: list[str], unknown: Tensors) -> str:
     if not unknown:
         return "Nothing is filled in from elsewhere: use a complete checkpoint."
     if any("lora" in key.lower() for key in unknown):
-        return f"These are LoRA tensors, which are trained. {MERGE_IT}"
+        return f"These are trained parts of an adapter that is not plain LoRA. {MERGE_IT}"
     if missing:
         return RENAME_IT
     if all(not t.dtype.is_floating_point and not t.shape for t in unknown.values()):

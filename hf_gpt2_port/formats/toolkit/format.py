@@ -65,6 +65,8 @@ class Format:
     run_files: RunFiles | None = None
     # If the trainer's activation is a module: the classes of its own that compute the usual one.
     activation_classes: Sequence[str] | None = None
+    # False if `read` changes values before the layout sees them, which an adapter would miss.
+    takes_lora: bool = True
     # For what the tables cannot say, in place of "a layout fits" and of `read_tables`.
     claims: Callable[[Source], bool] | None = None
     read: Callable[[Source], Draft] | None = None

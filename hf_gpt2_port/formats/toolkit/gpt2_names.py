@@ -2,10 +2,16 @@
 
 from hf_gpt2_port.formats.toolkit.layout import TRANSPOSE, Layout, best_fit
 from hf_gpt2_port.formats.toolkit.masks import CAUSAL_MASKS
+from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.model.checkpoint import MASKS
 from hf_gpt2_port.model.tensors import Tensors
 
-DROPS = [(MASKS, CAUSAL_MASKS)]
+# These read the last hidden state beside the language model's head, and change none of its logits.
+SIDE_HEADS = [
+    (r"(^|[./])v_head[./]summary[./]", "TRL's value head"),
+    (r"(^|[./])multiple_choice_head[./]", "the multiple-choice head"),
+]
+DROPS = [(MASKS, CAUSAL_MASKS), *SIDE_HEADS]
 IN_TRANSFORMER = (r"^(?!lm_head|score)", "transformer.")
 
 CONV1D = (
@@ -17,6 +23,13 @@ LINEAR = (
     Layout([IN_TRANSFORMER], [TRANSPOSE], DROPS, optional_qkv_bias=True),
     Layout([], [TRANSPOSE], DROPS, optional_qkv_bias=True),
 )
+
+
+def is_mlx(source: Source) -> bool:
+    """Tell mlx-lm's files, which have these names too, by their header or their config."""
+    if "model.wte.weight" not in source.tensors or not is_linear(source.tensors):
+        return False
+    return source.state.writer == "mlx" or source.json("config.json").get("model_type") == "gpt2"
 
 
 def is_linear(tensors: Tensors) -> bool | None:

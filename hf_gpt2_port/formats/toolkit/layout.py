@@ -120,6 +120,16 @@ def leading_axis(pattern: str, summary: str) -> Step:
     return Step(pattern, drop, lambda tensor: tensor.reshaped(1, *tensor.shape), summary)
 
 
+def merge_heads(pattern: str, axis: int, summary: str) -> Step:
+    """Make the step that merges the axis of the heads with the next, that of their channels."""
+
+    def merge(tensor: LazyTensor) -> LazyTensor:
+        before, (heads, size, *after) = tensor.shape[:axis], tensor.shape[axis:]
+        return tensor.reshaped(*before, heads * size, *after)
+
+    return Step(pattern, merge, None, summary)
+
+
 # nn.Linear stores [out, in] and GPT-2's Conv1D [in, out]. attn.c_proj is square, so no shape
 # error would show that it had been left out.
 TRANSPOSE = Step(
@@ -127,4 +137,10 @@ TRANSPOSE = Step(
     LazyTensor.transposed,
     LazyTensor.transposed,
     "transposed the four matrices of each block, the square attn.c_proj included",
+)
+
+
+# For a head that is stored as [width, vocabulary].
+TRANSPOSE_HEAD = Step(
+    r"^lm_head\.weight$", LazyTensor.transposed, LazyTensor.transposed, "transposed the head"
 )

@@ -32,7 +32,7 @@ def apply_recorded(draft: Draft, where: object, values: Mapping[Any, Any], **key
             draft = with_activation(draft, where, value)
         elif name.startswith("scale_"):
             if not isinstance(value, bool):
-                raise _malformed(where, key, value, "true or false")
+                raise malformed(where, key, value, "true or false")
             draft = draft.with_settings(**{name: value})
         else:
             draft = draft.with_settings(**{name: _fraction(where, key, value)})
@@ -93,7 +93,7 @@ def named_activation(value: object) -> str | None:
 def whole_number(where: object, key: str, value: Any) -> int:
     """Return a recorded value as a whole number, or refuse it."""
     if not re.fullmatch(r"\s*[0-9]{1,18}(\.0*)?\s*", shown(value)):
-        raise _malformed(where, key, value, "a whole number")
+        raise malformed(where, key, value, "a whole number")
     return int(float(value))
 
 
@@ -103,7 +103,7 @@ def _fraction(where: object, key: str, value: Any) -> float:
     except ValueError:
         number = math.nan
     if not 0 <= number <= 1:
-        raise _malformed(where, key, value, "a number from 0 to 1")
+        raise malformed(where, key, value, "a number from 0 to 1")
     return number
 
 
@@ -117,7 +117,8 @@ def shown(value: object) -> str:
     return str(value)[:80] if is_plain else f"a {type(value).__name__}"
 
 
-def _malformed(where: object, key: str, value: object, wanted: str) -> CheckpointError:
+def malformed(where: object, key: str, value: object, wanted: str) -> CheckpointError:
+    """Make the error for a recorded value of the wrong kind."""
     return CheckpointError(f"In {where}, {key} is {shown(value)!r}. Correct it to {wanted}.")
 
 

@@ -9,11 +9,12 @@ from typing import Any
 
 from hf_gpt2_port.containers.opening import open_weights
 from hf_gpt2_port.containers.pickles import fields
-from hf_gpt2_port.containers.sniffing import Kind, refuse_placeholder
+from hf_gpt2_port.containers.sniffing import PICKLED, Kind, refuse_placeholder
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.containers.state_dicts import StateDict
 from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.formats.toolkit.layout import Layout, best_fit
+from hf_gpt2_port.formats.toolkit.lora_names import without_factors
 from hf_gpt2_port.formats.toolkit.records import Record, Schema
 from hf_gpt2_port.live.state import MODULE, STATE_DICT
 from hf_gpt2_port.model.tensors import LazyTensor
@@ -22,6 +23,7 @@ from hf_gpt2_port.plumbing.paths import beside, homes
 
 # What DataParallel, torch.compile and their kin put into names, at any depth.
 WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
+STEP_FOLDER = re.compile(r"checkpoint-\d+")
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Source:
     @property
     def is_torch(self) -> bool:
         """Whether it is something that PyTorch code writes."""
-        return self.state.kind in (None, Kind.ZIP, Kind.TORCH_LEGACY, Kind.SAFETENSORS)
+        return self.state.kind in (None, *PICKLED, Kind.SAFETENSORS)
 
     @property
     def is_renamed(self) -> bool:
@@ -56,6 +58,11 @@ class Source:
 
     @cached_property
     def tensors(self) -> dict[str, LazyTensor]:
+        """The renamed tensors, less any LoRA adapters, which shared code applies afterwards."""
+        return without_factors(self.renamed)
+
+    @cached_property
+    def renamed(self) -> dict[str, LazyTensor]:
         """The tensors by their names after --rename, less those that it renames to nothing."""
         tensors: dict[str, LazyTensor] = {}
         for key, name in self.names.items():
@@ -94,9 +101,17 @@ class Source:
         """The file's real folder and, if it is a link, that of the file that it leads to."""
         return homes(self.path) if self.path else []
 
+    @property
+    def above(self) -> list[Path]:
+        """The run's folder, if the weights are in one that is made for a step or for ranks."""
+        return [
+            f.parent for f in self.folders if self.state.is_sharded or STEP_FOLDER.fullmatch(f.name)
+        ]
+
     def beside(self, name: str) -> Path | None:
-        """Find the file of this name beside the weights."""
-        return beside(self.path, name) if self.path else None
+        """Find the file of this name beside the weights, or else in the folder `above`."""
+        nearby = (self.path, *(folder / name for folder in self.above)) if self.path else ()
+        return next(filter(None, (beside(path, name) for path in nearby)), None)
 
     def json(self, name: str) -> dict[str, Any]:
         """Parse the file of this name beside the weights. Empty if there is none."""

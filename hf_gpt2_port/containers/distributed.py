@@ -1,0 +1,144 @@
+"""torch.distributed.checkpoint, as FSDP and Megatron Core write it.
+
+A hidden file lists each tensor's chunks. Each chunk is a whole torch file, inside one rank's file.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from hf_gpt2_port.containers.contents import Contents, require_shape, torch_dtype
+from hf_gpt2_port.containers.pickles import fields
+from hf_gpt2_port.containers.source_files import SourceFiles
+from hf_gpt2_port.containers.state_dicts import EXTRA_STATE, TRAINING_STATE
+from hf_gpt2_port.containers.torch_file import read_zip
+from hf_gpt2_port.containers.torch_pickles import read_legacy, read_plain
+from hf_gpt2_port.errors import damaged, foreign_rank, parsing, unsupported
+from hf_gpt2_port.model.tensors import LazyTensor
+from hf_gpt2_port.model.tiles import Tile, assembled, covers
+from hf_gpt2_port.plumbing import limits
+from hf_gpt2_port.plumbing.paths import beside
+
+RANK_FILE = re.compile(r"__\d+_\d+\.distcp")
+CONSOLIDATE_IT = "Make one file of it with torch.distributed.checkpoint.format_utils."
+# Megatron Core keeps all that is not sharded, such as its args, in this entry or in this file.
+COMMON_ENTRY, COMMON_FILE = "common_state/shard_0_1", "common.pt"
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    path: Path
+    data: memoryview
+
+    def read(self, key: str, files: SourceFiles) -> Any:
+        if bytes(self.data[:1]) == b"\x80":
+            return read_legacy(self.path, self.data)
+        contents = read_zip(self.path, files, (key, self.data))
+        if contents.verify_checksums:
+            contents.verify_checksums()
+        return contents.tree
+
+
+Chunks = dict[tuple[str, Any], _Chunk]  # by the entry's key and, in a tensor, the chunk's start
+
+
+def read_distributed(path: Path, files: SourceFiles) -> Contents:
+    """Read the state dict as it was saved. A chunk is opened only once its values are needed."""
+    metadata = fields(read_plain(path, files.map(path)))
+    tree: dict[Any, Any] = {}
+    with parsing(path, "the metadata of a distributed checkpoint"):
+        chunks, entries = (
+            _chunks(path, metadata["storage_data"], files),
+            metadata["state_dict_metadata"],
+        )
+        for key, entry in entries.items():
+            *outer, last = place = fields(metadata.get("planner_data")).get(key) or _place(key)
+            limits.enforce(path, "levels of nesting", len(place), limits.NESTING)
+            node = tree
+            for name in map(_name, outer):
+                node = node.setdefault(name, {})
+            if "size" in fields(entry):
+                node[_name(last)] = _tensor(path, key, fields(entry), chunks, files)
+            elif not (TRAINING_STATE.search(str(place[0])) or EXTRA_STATE.search(key)):
+                node[_name(last)] = chunks[key, None].read(key, files)
+        if file := beside(path, COMMON_FILE):
+            tree[COMMON_ENTRY] = [read_zip(file, files).tree]
+        return Contents(fields(tree.pop(COMMON_ENTRY, [{}])[0]) | tree)
+
+
+def _name(key: Any) -> str | int:
+    if not isinstance(key, str | int):
+        raise ValueError("a key is not a name")
+    return key
+
+
+def _place(key: str) -> list[str]:
+    """Set the optimizer's state apart in a state dict that was saved flat."""
+    found = re.fullmatch(r"(?:chained_\d+\.)?(optimizer|\w*rng_state|rerun\w+)[./].+", key)
+    return [found[1], key] if found else [key]
+
+
+def _chunks(path: Path, stored: dict[Any, Any], files: SourceFiles) -> Chunks:
+    """Find every chunk, and refuse a rank's file that its chunks do not fill exactly."""
+    limits.enforce(path, "chunks", len(stored), limits.ENTRIES)
+    ranks: dict[str, list[tuple[int, int, dict[Any, Any]]]] = {}
+    for index, place in ((fields(index), fields(place)) for index, place in stored.items()):
+        if place.get("transform_descriptors"):
+            raise unsupported(path, "a compressed distributed checkpoint", CONSOLIDATE_IT)
+        if not RANK_FILE.fullmatch(name := place["relative_path"]):
+            raise ValueError("it names a file that is not a rank's")
+        ranks.setdefault(name, []).append((place["offset"], place["length"], index))
+    limits.enforce(path, "ranks", len(ranks), limits.SLICES)
+    for other in sorted(path.parent.glob("__*.distcp")):
+        if other.name not in ranks and other.stat().st_size:
+            raise foreign_rank(other, f"{path.name} does not list it")
+    chunks = {}
+    for name, spans in ranks.items():
+        file = beside(path, name) or path.with_name(name)
+        buffer, end = memoryview(files.map(file)), 0
+        if bytes(buffer[8:9]) == b"{":
+            raise unsupported(path, "a distributed checkpoint in safetensors", CONSOLIDATE_IT)
+        for offset, length, index in sorted(spans, key=lambda span: span[:2]):
+            if offset != end or length < 0:
+                raise ValueError(f"the chunks of {name} do not follow each other")
+            end, start = offset + length, index.get("offset")
+            start = start if start is None else require_shape(path, start)
+            chunks[str(_name(index["fqn"])), start] = _Chunk(file, buffer[offset:end])
+        if end != len(buffer):
+            raise foreign_rank(file, f"it has {len(buffer):,} bytes, and {path.name} says {end:,}")
+    return chunks
+
+
+def _tensor(
+    path: Path, key: str, entry: dict[Any, Any], chunks: Chunks, files: SourceFiles
+) -> LazyTensor:
+    properties, shape = entry["properties"], require_shape(path, entry["size"])
+    named = fields(properties).get("dtype") or properties.state[0]  # a tuple since torch 2.2
+    dtype = torch_dtype(named.name.removeprefix("torch."))
+
+    def tile(start: tuple[int, ...], sizes: tuple[int, ...]) -> Tile | None:
+        if 0 in sizes or (chunk := chunks.pop((key, start), None)) is None:
+            return None
+
+        @cache
+        def load() -> Tensor:
+            found = chunk.read(key, files)
+            if not isinstance(found, LazyTensor) or (found.shape, found.dtype) != (sizes, dtype):
+                raise foreign_rank(chunk.path, f"its part of {key} has another shape or dtype")
+            return found.load()
+
+        values = LazyTensor(sizes, dtype, load)
+        if values.nbytes > len(chunk.data):
+            raise ValueError(f"a chunk of {key} is larger than its bytes")
+        return Tile(start, values)
+
+    listed = (fields(chunk) for chunk in entry["chunks"])
+    found = (tile(*(require_shape(path, c[part]) for part in ("offsets", "sizes"))) for c in listed)
+    tiles = list(filter(None, found))
+    if not covers(shape, tiles):
+        raise damaged(path, f"the chunks of {key} leave a gap or overlap")
+    return assembled(shape, dtype, tiles)

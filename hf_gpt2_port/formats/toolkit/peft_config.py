@@ -1,0 +1,115 @@
+"""peft's adapter_config.json: the scale of each layer, and the switches that we cannot fold."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hf_gpt2_port.containers.pickles import fields
+from hf_gpt2_port.errors import MERGE_IT, CheckpointError, some, unsupported
+from hf_gpt2_port.formats.toolkit.settings import malformed, shown, whole_number
+from hf_gpt2_port.formats.toolkit.source import Source
+from hf_gpt2_port.hf_folder.names import ADAPTER_CONFIG
+from hf_gpt2_port.options import texts
+
+# Read here, shown by the tensors, or with no effect on what the trained adapter computes.
+KNOWN = re.compile(
+    r"r|lora_alpha|use_rslora|(rank|alpha)_pattern|base_model_name_or_path|revision"
+    r"|(target|exclude)_modules|modules_to_save|layers_(to_transform|pattern)|bias|fan_in_fan_out"
+    r"|ensure_weight_tying|merge_weights|lora_dropout|inference_mode|auto_mapping"
+    r"|peft_version|megatron_core|qalora_group_size|(eva|runtime)_config"
+)
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": (None, "CAUSAL_LM", "SEQ_CLS", "FEATURE_EXTRACTION"),
+    # The others, such as PiSSA, change the base model's weights before training.
+    "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal"),
+}
+OFF: tuple[Any, ...] = (None, False, [], {})
+PREFIX = "base_model.model."
+# A pattern is a regex from an untrusted file. With few repeats and groups, none can run for long.
+LONGEST_PATTERN, MOST_REPEATS = 200, 4
+
+
+@dataclass(frozen=True)
+class PeftConfig:
+    """The settings of a plain LoRA adapter."""
+
+    where: object
+    values: Mapping[str, Any]
+
+    def scale(self, layer: str, rank: int) -> float:
+        """Return the factor on a layer's update, if its tensors have the recorded rank."""
+        recorded = whole_number(self.where, "r", self._for(layer, "rank_pattern", "r"))
+        if recorded != rank:
+            raise CheckpointError(
+                f"{self.where} gives {layer} the rank {recorded}, but its tensors have {rank}.",
+                "Check that both come from the same training run.",
+            )
+        alpha, rooted = (
+            self._for(layer, "alpha_pattern", "lora_alpha"),
+            self.values.get("use_rslora"),
+        )
+        if type(alpha) not in (int, float) or not abs(alpha) < 2**32:
+            raise malformed(self.where, "lora_alpha", alpha, "a number")
+        if rooted not in (None, True, False):
+            raise malformed(self.where, "use_rslora", rooted, "true or false")
+        return float(alpha / (math.sqrt(rank) if rooted else rank))
+
+    def is_own_copy(self, key: str) -> bool:
+        """Tell whether a tensor was trained as a copy, and so no longer shares a tied weight."""
+        copied = self.values.get("modules_to_save")
+        names = copied if isinstance(copied, list) else []
+        return any(key.rpartition(".")[0].endswith(str(name)) for name in names)
+
+    @property
+    def adapts_every_block(self) -> bool:
+        """Whether the layers are chosen by names that every block has."""
+        targets = self.values.get("target_modules")
+        is_plain = isinstance(targets, list) and not any(
+            re.search(r"h\.\d|^\d", str(t)) for t in targets
+        )
+        limited = (self.values.get(key) for key in ("layers_to_transform", "exclude_modules"))
+        return is_plain and all(value in (None, []) for value in limited)
+
+    def _for(self, layer: str, patterns: str, default: str) -> Any:
+        name = layer.partition(PREFIX)[2] or layer
+        for pattern, value in fields(self.values.get(patterns)).items():
+            repeats = len(re.findall(r"[*+?(]", pattern))
+            try:
+                if (
+                    len(pattern) > LONGEST_PATTERN
+                    or repeats > MOST_REPEATS
+                    or re.search(r"\{|\)[*+]", pattern)
+                ):
+                    raise re.error("too complex")
+                if re.match(rf"(.*\.)?({pattern})$", name):
+                    return value
+            except re.error:
+                raise malformed(
+                    self.where, patterns, pattern, "the end of a module's name"
+                ) from None
+        return self.values.get(default)
+
+
+def read_peft_config(source: Source) -> PeftConfig | None:
+    """Read the config beside the weights, if there is one, and refuse any switch but LoRA's."""
+    where, values = source.beside(ADAPTER_CONFIG), source.json(ADAPTER_CONFIG)
+    if where is None:
+        return None
+    if "peft_type" not in values:
+        raise unsupported(where, "not peft's, but for another kind of adapter", MERGE_IT)
+    if other := [key for key, choices in CHOICES.items() if values.get(key) not in choices]:
+        raise unsupported(
+            where, f"for an adapter with {other[0]}={shown(values[other[0]])}", MERGE_IT
+        )
+    passing = {*CHOICES, *texts(source.options.get("ignore_setting"))}
+    switches = [
+        f"{key}={shown(value)}"
+        for key, value in values.items()
+        if not (key in passing or KNOWN.fullmatch(key) or value in OFF)
+    ]
+    if switches:
+        raise unsupported(where, f"for an adapter with {some(switches)}", MERGE_IT)
+    return PeftConfig(where, values)
