@@ -20,7 +20,15 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 DTYPES = ("float32", "float16", "bfloat16")
 # What conversion.json keeps, so that `verify` reads the source in the same way.
-ANSWERS = ("ignore_setting", "extra_tokens", "weights", "adapter", "tokenizer", "context")
+ANSWERS = (
+    "ignore_setting",
+    "extra_tokens",
+    "weights",
+    "adapter",
+    "tokenizer",
+    "context",
+    "split_pattern",
+)
 # No more than this is in memory at once.
 DEFAULT_SHARD_SIZE = "500MB"
 
@@ -178,8 +186,11 @@ class ReadOptions(CodeOptions, DownloadOptions, total=False):
     tokenizer: Annotated[
         Any,
         TOKENIZER,
-        Flag("PATH", "a folder, sp.model, meta.pkl, tokenizer.json or hf:org/name"),
+        Flag("PATH", "a folder, hf:org/name or a file: tokenizer.json, sp.model, vocab.txt, ..."),
         NoFlag("the weights alone"),
+    ]
+    split_pattern: Annotated[
+        Text, Flag("REGEX", "for a tiktoken file: gpt2, cl100k, o200k or its pat_str")
     ]
     characters: Annotated[
         PathLike | None, PATH, Flag("FILE", "a tokenizer of the sorted characters of this text")

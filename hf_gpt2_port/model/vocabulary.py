@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,11 +16,19 @@ from hf_gpt2_port.plumbing import limits
 BYTE_LEVEL = "byte-level BPE"
 CHARACTERS = "characters"
 WORDS = "words"
+SENTENCE_PIECE = "SentencePiece"
+WORD_PIECE = "WordPiece"
 END_OF_TEXT = "<|endoftext|>"
 GPT2_VOCAB_SIZE = 50257
 GPT2_TOKENS_SHA256 = "c5b6d0dd3a8e7a88e5ccd1053ee40e63047a280d04bc29e2f9340d847f013b90"
 # How byte-level BPE spells the byte 0xFF, which UTF-8 text never contains.
 IMPOSSIBLE_TOKEN = "\xff"
+NEVER_CHOSEN = -1e9  # as a unigram model's score
+ROLE_NAMES = {
+    **dict.fromkeys(("bos", "sos", "s"), "bos"),
+    **dict.fromkeys(("eos", "endoftext", "/s"), "eos"),
+    "pad": "pad",
+}
 SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
@@ -34,6 +43,10 @@ class Vocabulary:
     options: Mapping[str, Any] = field(default_factory=dict)
     # The trainer's own encoder, where that is a library other than `tokenizers`.
     trainer_encode: Callable[[str], list[int]] | None = None
+    # The ids that the trainer puts before and after those of `trainer_encode`.
+    ends: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+    # What its files do not show, for the summary.
+    assumptions: tuple[str, ...] = ()
     # Whether the user or the checkpoint itself named it, so that it cannot be a stray.
     is_named: bool = False
     # Rows past its end that were trained as tokens, though their names are lost.
@@ -77,7 +90,21 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """Return the ids that the trainer would give a text."""
-        return self.trainer_encode(text) if self.trainer_encode else self.backend.encode(text).ids
+        if self.trainer_encode is None:
+            return list(self.backend.encode(text).ids)
+        return [*self.ends[0], *self.trainer_encode(text), *self.ends[1]]
+
+    def encoding_around(self, ids: Mapping[str, int]) -> "Vocabulary":
+        """Leave the trainer's encoder only what lies between these tokens, which it lacks."""
+        if not ids or (encode := self.trainer_encode) is None:
+            return self
+        longest_first = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
+
+        def around(text: str) -> list[int]:
+            parts = re.split(f"({longest_first})", text)
+            return [n for part in parts for n in ([ids[part]] if part in ids else encode(part))]
+
+        return replace(self, trainer_encode=around)
 
 
 def placeholder(row: int) -> str:
@@ -85,18 +112,21 @@ def placeholder(row: int) -> str:
     return f"<|unused_{row}|>"
 
 
-def bpe_spec(
-    vocab: Mapping[str, int], merges: list[list[str]], *, model: Mapping[str, Any], **parts: Any
-) -> dict[str, Any]:
-    """Return the contents of a tokenizer.json for a BPE model with these other `parts`."""
+def tokenizer_spec(model: Mapping[str, Any], **parts: Any) -> dict[str, Any]:
+    """Return the contents of a tokenizer.json for a model with these other `parts`."""
     empty = ("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor", "decoder")
-    return {
-        "version": "1.0",
-        "added_tokens": [],
-        **dict.fromkeys(empty),
-        **parts,
-        "model": {"type": "BPE", **model, "vocab": vocab, "merges": merges},
-    }
+    return {"version": "1.0", "added_tokens": [], **dict.fromkeys(empty), **parts, "model": model}
+
+
+def bpe_model(vocab: Mapping[str, int], merges: list[list[str]], **rest: Any) -> dict[str, Any]:
+    """Return tokenizer.json's entry for a BPE model."""
+    return {"type": "BPE", **rest, "vocab": vocab, "merges": merges}
+
+
+def roles_by_name(special: Iterable[str]) -> dict[str, str]:
+    """Give roles such as eos_token to the special tokens that are named for them."""
+    names = {token: token.strip("<|>[]").lower() for token in special}
+    return {f"{ROLE_NAMES[name]}_token": t for t, name in names.items() if name in ROLE_NAMES}
 
 
 def added_token(content: str, number: int, **flags: bool) -> dict[str, Any]:

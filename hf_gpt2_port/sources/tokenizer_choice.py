@@ -20,19 +20,19 @@ from hf_gpt2_port.model.checkpoint import (
     Draft,
 )
 from hf_gpt2_port.model.tensors import same_bits
-from hf_gpt2_port.model.vocabulary import GPT2_VOCAB_SIZE, WORDS, Vocabulary
+from hf_gpt2_port.model.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
 from hf_gpt2_port.options import ReadOptions, texts
 from hf_gpt2_port.plumbing import conversion_json
 from hf_gpt2_port.plumbing.paths import user_path
 from hf_gpt2_port.sources.addresses import obtain
 from hf_gpt2_port.tokenization.byte_level import HF_NAMES, read_byte_level
 from hf_gpt2_port.tokenization.characters import characters_of_text
+from hf_gpt2_port.tokenization.classes import CLASSES
 from hf_gpt2_port.tokenization.extra_rows import is_rounded_up, with_extra_rows
 from hf_gpt2_port.tokenization.finding import read_tokenizer, tokenizer_files
 from hf_gpt2_port.tokenization.objects import read_object
 
 OPENAI_MODELS = re.compile(r"(openai-community/)?gpt2(-(medium|large|xl))?")
-SPLIT_AT_SPACES = "the tokens are words, and a text is split into them at white space alone"
 OTHERWISE = "Name the model's own with --tokenizer, or pass --no-tokenizer."
 
 
@@ -45,7 +45,6 @@ def with_tokenizer(draft: Draft, source: Source, format: Format | None, top: Pat
     if options.get("tokenizer") is False:
         return replace(draft, implies_gpt2_tokenizer=False)
     if named := _named(source, draft.sizes.vocab_size):
-        draft = draft.noting("assumptions", SPLIT_AT_SPACES) if named.kind == WORDS else draft
         return _attached(draft, replace(named, is_named=True), options)
     vocabulary = None
     if format:
@@ -53,9 +52,11 @@ def with_tokenizer(draft: Draft, source: Source, format: Format | None, top: Pat
             vocabulary = format.tokenizer(source, draft)
     if source.path:
         folders = _folders_around(source, top)
+        # A meta.pkl with only a size marks the folder of the user's own tokenizer.
+        folders += [p.parent for p in source.files.paths if p.name == "meta.pkl" and not vocabulary]
     else:
         draft, folders = _where_it_was_loaded_from(draft, source)
-    if vocabulary is None and (vocabulary := _nearest(folders, source.files)):
+    if vocabulary is None and (vocabulary := _nearest(folders, source)):
         note = f"the tokenizer that lies with the weights ({vocabulary.origin}) is the model's"
         draft = draft.noting("assumptions", note)
     if unread := _unread(folders, source.files):
@@ -109,7 +110,7 @@ def _named(source: Source, rows: int) -> Vocabulary | None:
     if not isinstance(given, str | os.PathLike):
         return read_object(given, source.files.scratch)
     path = obtain(given, source.files, options.get("base_url"), weights=False).path
-    return read_tokenizer(path, source.files)
+    return read_tokenizer(path, source.files, options.get("split_pattern"))
 
 
 def _attached(
@@ -123,6 +124,7 @@ def _attached(
             f"{checkpoint.origin} has {rows:,} rows. {OTHERWISE}"
         )
     checkpoint = replace(checkpoint, vocabulary=vocabulary, implies_gpt2_tokenizer=False)
+    checkpoint = checkpoint.noting("assumptions", *vocabulary.assumptions)
     return with_extra_rows(checkpoint, texts(options.get("extra_tokens")))
 
 
@@ -161,14 +163,15 @@ def _with_subfolders(folders: Iterable[Path]) -> list[Path]:
     return list(dict.fromkeys(p for folder in folders for p in (folder, folder / "tokenizer")))
 
 
-def _nearest(folders: list[Path], files: SourceFiles) -> Vocabulary | None:
+def _nearest(folders: list[Path], source: Source) -> Vocabulary | None:
     """Read the first tokenizer there is. If that fails, one further away is no substitute."""
+    files = source.files
     folder = next((folder for folder in folders if _unread([folder], files)), None)
     if folder is None:
         return None
     trial = SourceFiles(files.scratch)  # what turns out to be unreadable is no part of the source
     try:
-        vocabulary = read_tokenizer(folder, trial)
+        vocabulary = read_tokenizer(folder, trial, source.options.get("split_pattern"))
     except CheckpointError:
         return None
     for path in trial.paths:
@@ -179,7 +182,8 @@ def _nearest(folders: list[Path], files: SourceFiles) -> Vocabulary | None:
 def _unread(folders: list[Path], files: SourceFiles) -> list[str]:
     read = {path.parent.resolve() / path.name for path in files.paths}
     # These are the same tokenizer again, for programs that do not read the first.
-    read |= {p.with_name(n) for p in read if p.name == "tokenizer.json" for n in HF_NAMES}
+    twins = (*HF_NAMES, *(kind.file for kind in CLASSES.values()))
+    read |= {p.with_name(n) for p in read if p.name == "tokenizer.json" for n in twins}
     found = (path for folder in folders for path in tokenizer_files(folder))
     unread = (path for path in found if path.parent.resolve() / path.name not in read)
     return list(dict.fromkeys(p.name for p in unread if not (_is_ours(p) and _has_twin(p, read))))

@@ -1,25 +1,32 @@
 """GPT-2's kind of tokenizer, from a table of tokens and a list of merges."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from tokenizers.pre_tokenizers import ByteLevel
+
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.errors import CheckpointError, damaged
+from hf_gpt2_port.errors import REPLACE_IT, CheckpointError, damaged, unsupported
 from hf_gpt2_port.model.vocabulary import (
     BYTE_LEVEL,
     END_OF_TEXT,
     SPECIAL_ROLES,
     Vocabulary,
     added_token,
-    bpe_spec,
+    bpe_model,
     require_token_ids,
+    roles_by_name,
+    tokenizer_spec,
 )
 from hf_gpt2_port.plumbing.paths import beside
 
 OPENAI_NAMES = ("encoder.json", "vocab.bpe")
 HF_NAMES = ("vocab.json", "merges.txt")
 KERAS_NAMES = ("assets/tokenizer/vocabulary.json", "assets/tokenizer/merges.txt")
+NAMED_PAIR = re.compile(r".+-(vocab\.json|merges\.txt)")
+NO_PREFIX_SPACE = "the tokenizer splits a text as GPT-2's does, and puts no space before it"
 VERSION_LINE = "#version: 0.2"
 STAGE = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
 
@@ -35,6 +42,24 @@ def find_byte_level(near: Path, names: tuple[str, str], files: SourceFiles) -> V
             "Copy it there, or pass --tokenizer or --no-tokenizer."
         )
     return None
+
+
+def read_named_pair(path: Path, files: SourceFiles) -> Vocabulary | None:
+    """Read NAME-vocab.json and NAME-merges.txt, as the tokenizers library saves them, by either."""
+    name = path.name.rpartition("-")[0]
+    found = find_byte_level(path, (f"{name}-{HF_NAMES[0]}", f"{name}-{HF_NAMES[1]}"), files)
+    if found is None:
+        return None
+    merges, letters = found.spec["model"]["merges"], set(ByteLevel.alphabet())
+    merged = set(map("".join, merges))
+    if not letters.issuperset("".join(merged)) or any(t.endswith("</w>") for t in merged):
+        raise unsupported(
+            path, "from a BPE that is not byte-level, whose rules it lacks", REPLACE_IT
+        )
+    special = [token for token in found.ids if len(token) > 1 and token not in merged]
+    vocabulary = byte_level_bpe(found.origin, found.ids, merges, special)
+    options = {**vocabulary.options, **roles_by_name(special)}
+    return replace(vocabulary, options=options, assumptions=(NO_PREFIX_SPACE,))
 
 
 def read_byte_level(tokens_path: Path, merges_path: Path, files: SourceFiles) -> Vocabulary:
@@ -55,10 +80,8 @@ def byte_level_bpe(
     origin: str, tokens: Mapping[str, int], merges: list[list[str]], special: list[str]
 ) -> Vocabulary:
     """Make a tokenizer that splits texts as GPT-2's does. Some of its tokens are `special`."""
-    spec = bpe_spec(
-        tokens,
-        merges,
-        model={"continuing_subword_prefix": "", "end_of_word_suffix": ""},
+    spec = tokenizer_spec(
+        bpe_model(tokens, merges, continuing_subword_prefix="", end_of_word_suffix=""),
         added_tokens=[added_token(token, tokens[token], special=True) for token in special],
         **dict.fromkeys(("pre_tokenizer", "post_processor", "decoder"), STAGE),
     )

@@ -11,17 +11,21 @@ from hf_gpt2_port.model.vocabulary import (
     CHARACTERS,
     Vocabulary,
     added_token,
-    bpe_spec,
+    bpe_model,
     require_token_ids,
+    tokenizer_spec,
 )
 
 BYTE_ORDER_MARK = "\ufeff"
 CHARACTERS_AT_ONCE = 2**22
 
 
-def read_characters(path: Path, files: SourceFiles) -> Vocabulary:
-    """Read a table of characters from a pickle, without running it."""
-    table = fields(fields(read_pickle(Stream(path, files.map(path)))).get("stoi"))
+def read_characters(path: Path, files: SourceFiles) -> Vocabulary | None:
+    """Read a table of characters from a pickle, without running it. None if it has only a size."""
+    entries = fields(read_pickle(Stream(path, files.map(path))))
+    if "vocab_size" in entries and not entries.keys() & {"stoi", "itos"}:
+        return None
+    table = fields(entries.get("stoi"))
     if not table or not all(isinstance(token, str) and len(token) == 1 for token in table):
         raise unsupported(
             path,
@@ -58,10 +62,8 @@ def character_table(origin: str, table: Mapping[str, int], *, where: object) -> 
     require_token_ids(where, table)
     # With an unknown token that is not in the table, a foreign character raises, as it does in
     # nanoGPT. Without one, it would be dropped in silence.
-    spec = bpe_spec(
-        table,
-        [],
-        model={"unk_token": "<character not in the table>"},
+    spec = tokenizer_spec(
+        bpe_model(table, [], unk_token="<character not in the table>"),
         decoder={"type": "Fuse"},
         added_tokens=[added_token(t, n, special=True) for t, n in table.items() if len(t) > 1],
     )

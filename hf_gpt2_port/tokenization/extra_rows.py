@@ -1,9 +1,6 @@
 """Rows past the tokenizer's end: a trainer's padding, or tokens whose names were lost."""
 
-import re
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.model.checkpoint import (
@@ -14,7 +11,7 @@ from hf_gpt2_port.model.checkpoint import (
     as_list,
 )
 from hf_gpt2_port.model.tensors import with_rows
-from hf_gpt2_port.model.vocabulary import Vocabulary, added_token, placeholder
+from hf_gpt2_port.model.vocabulary import END_OF_TEXT, Vocabulary, added_token, placeholder
 from hf_gpt2_port.tokenization.writing import as_long_as
 
 # What trainers round a vocabulary up to a multiple of. Megatron takes 128 for each rank.
@@ -33,6 +30,8 @@ def with_extra_rows(checkpoint: AnyCheckpoint, names: list[str]) -> AnyCheckpoin
     last = max((n for found in special.values() for n in found), default=0)
     end = max(_end_of_trained(checkpoint, first), first + len(names), last + 1)
     roles = {role: found[0] for role, found in special.items() if found}
+    if END_OF_TEXT in names and vocabulary.special_id("eos_token") is None:
+        roles.setdefault("eos_token", first + names.index(END_OF_TEXT))
     tokens = {n: placeholder(n) for n in roles.values()} | dict(enumerate(names, first))
     if tokens:
         vocabulary = _with_tokens(vocabulary, tokens, roles)
@@ -102,16 +101,8 @@ def _with_tokens(
     renamed = replace(vocabulary, spec={**vocabulary.spec, "added_tokens": added})
     spec = as_long_as(renamed, max(*tokens, *vocabulary.ids.values()) + 1)
     options = {**vocabulary.options, **{role: tokens[n] for role, n in roles.items()}}
-    encode, ids = vocabulary.trainer_encode, {token: n for n, token in tokens.items()}
-    around = partial(_encode_around, encode, ids) if encode else None
-    return replace(vocabulary, spec=spec, options=options, trainer_encode=around)
-
-
-def _encode_around(encode: Callable[[str], list[int]], ids: dict[str, int], text: str) -> list[int]:
-    """Leave the trainer's encoder only what lies between the tokens that it does not know."""
-    longest_first = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
-    parts = re.split(f"({longest_first})", text)
-    return [number for part in parts for number in ([ids[part]] if part in ids else encode(part))]
+    renamed = replace(vocabulary, spec=spec, options=options)
+    return renamed.encoding_around({token: n for n, token in tokens.items()})
 
 
 def _unsuppressed(checkpoint: AnyCheckpoint, rows: range) -> AnyCheckpoint:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.errors import REPLACE_IT, damaged, parsing, unsupported
+from hf_gpt2_port.errors import REPLACE_IT, CheckpointError, damaged, parsing, unsupported
 from hf_gpt2_port.model.vocabulary import (
     BYTE_LEVEL,
     CHARACTERS,
     END_OF_TEXT,
+    SENTENCE_PIECE,
     SPECIAL_ROLES,
     WORDS,
     Vocabulary,
@@ -22,6 +24,13 @@ from hf_gpt2_port.model.vocabulary import (
 )
 from hf_gpt2_port.plumbing.paths import beside
 from hf_gpt2_port.tokenization.byte_level import HF_NAMES, find_byte_level, with_prefix_space
+from hf_gpt2_port.tokenization.classes import (
+    BYTE_LEVEL_CLASSES,
+    CLASSES,
+    read_for_class,
+    recorded_class,
+    sentinels,
+)
 from hf_gpt2_port.tokenization.self_padding import config_without_padding, spec_without_padding
 
 CHAT_TEMPLATES = "additional_chat_templates"
@@ -38,35 +47,74 @@ CARRIED: dict[str, tuple[type, ...]] = {
 }
 # bos_token and its kin, and any that a model names itself, such as user_token.
 ROLE = re.compile(r"(?!(add|use|hf|auth|access|api|hub)_)\w+_token")
-BYTE_LEVEL_CLASSES = re.compile(r"(GPT2|PreTrained|CodeGen)Tokenizer(Fast)?|TokenizersBackend")
 
 
 def find_pretrained(near: Path, files: SourceFiles) -> Vocabulary | None:
     """Read the tokenizer that transformers would load from the files beside `near`."""
-
-    def side(name: str) -> dict[str, Any]:
-        return files.json(path) if (path := beside(near, name)) else {}
-
     whole = beside(near, "tokenizer.json")
     vocabulary = (
         read_tokenizer_json(whole, files) if whole else find_byte_level(near, HF_NAMES, files)
     )
     if vocabulary is None:
-        return None
-    config = side("tokenizer_config.json")
+        return _find_by_class(near, files)
+    config = read_settings(near, files)
     _require_stock(near.parent / "tokenizer_config.json", config, is_whole=bool(whole))
-    roles = side("special_tokens_map.json")  # newer folders have its contents in the config
-    config = roles | config if "added_tokens_decoder" in config else config | roles
+    with parsing(near.parent / "tokenizer_config.json", "a valid tokenizer configuration"):
+        vocabulary = _with_settings(vocabulary, near, files, config, {})
+        if vocabulary.kind != BYTE_LEVEL:
+            return vocabulary
+        own = vocabulary.spec["pre_tokenizer"]["add_prefix_space"]
+        vocabulary = with_prefix_space(vocabulary, vocabulary.options.get("add_prefix_space", own))
+        # A tokenizer.json has its own rule for these.
+        return vocabulary if whole else _with_ends(vocabulary, config, (None, None))
+
+
+def read_settings(near: Path, files: SourceFiles) -> dict[str, Any]:
+    """Return tokenizer_config.json, with what older folders keep in special_tokens_map.json."""
+    config, roles = (
+        _side(near, name, files) for name in ("tokenizer_config.json", "special_tokens_map.json")
+    )
+    return roles | config if "added_tokens_decoder" in config else config | roles
+
+
+def _side(near: Path, name: str, files: SourceFiles) -> dict[str, Any]:
+    return files.json(path) if (path := beside(near, name)) else {}
+
+
+def _find_by_class(near: Path, files: SourceFiles) -> Vocabulary | None:
+    """Read a vocab.txt or a SentencePiece model, if the settings name a class that we know."""
+    if not any(beside(near, kind.file) for kind in CLASSES.values()):
+        return None
+    config, kind = read_settings(near, files), None
+    with suppress(CheckpointError):  # the weights convert without it, and it is named as unread
+        kind = recorded_class(near, files, config)
+    if kind is None or (path := beside(near, kind.file)) is None:
+        return None
+    vocabulary, config = read_for_class(kind, path, files, config), {**kind.defaults, **config}
+    with parsing(near.parent / "tokenizer_config.json", "a valid tokenizer configuration"):
+        vocabulary = _with_settings(vocabulary, near, files, config, sentinels(vocabulary, config))
+        if vocabulary.kind == SENTENCE_PIECE:  # these classes split a text before normalising it
+            added = [token | {"normalized": False} for token in vocabulary.spec["added_tokens"]]
+            vocabulary = replace(vocabulary, spec={**vocabulary.spec, "added_tokens": added})
+            vocabulary = vocabulary.encoding_around({t["content"]: t["id"] for t in added})
+        return _with_ends(vocabulary, config, kind.ends)
+
+
+def _with_settings(
+    vocabulary: Vocabulary,
+    near: Path,
+    files: SourceFiles,
+    config: dict[str, Any],
+    implied: dict[str, int],
+) -> Vocabulary:
     config = config_without_padding(config) | _chat_templates(near, files)
     config.setdefault("model_max_length", config.get("max_len"))
     numbered = beside(near, "special_tokens.txt")
     lines = files.text(numbered).split("\n") if numbered and numbered.stat().st_size else []
-    with parsing(near.parent / "tokenizer_config.json", "a valid tokenizer configuration"):
-        vocabulary = _with_added_tokens(vocabulary, config, side("added_tokens.json"), lines)
-        require_token_ids(near.parent / "added_tokens.json", vocabulary.ids)
-        # A tokenizer.json has its own rule for these.
-        ends = [r for r in ("bos_token", "eos_token") if config.get(f"add_{r}") and not whole]
-        return _with_ends(vocabulary, ends)
+    added = implied | _side(near, "added_tokens.json", files)
+    vocabulary = _with_added_tokens(vocabulary, config, added, lines)
+    require_token_ids(near.parent / "added_tokens.json", vocabulary.ids)
+    return vocabulary
 
 
 def read_tokenizer_json(path: Path, files: SourceFiles) -> Vocabulary:
@@ -162,18 +210,19 @@ def _with_added_tokens(
     return replace(vocabulary, spec=spec, options=options)
 
 
-def _with_ends(vocabulary: Vocabulary, roles: list[str]) -> Vocabulary:
-    """Apply the prefix space, and put the tokens of `roles` around every text."""
-    if vocabulary.kind != BYTE_LEVEL:
-        return vocabulary
-    own = vocabulary.spec["pre_tokenizer"]["add_prefix_space"]
-    vocabulary = with_prefix_space(vocabulary, vocabulary.options.get("add_prefix_space", own))
-    tokens = {role: token for role in roles if (token := vocabulary.options.get(role))}
-    if not tokens:
+def _with_ends(
+    vocabulary: Vocabulary, config: dict[str, Any], usual: tuple[str | None, str | None]
+) -> Vocabulary:
+    """Put the tokens of the `usual` roles around every text, unless the settings say otherwise."""
+    first, last = (
+        vocabulary.options.get(own or role) if config.get(f"add_{role}", bool(own)) else None
+        for own, role in zip(usual, ("bos_token", "eos_token"), strict=True)
+    )
+    if not (first or last):
         return vocabulary
 
     def around(text: str, type_id: int) -> list[dict[str, Any]]:
-        parts = [tokens.get("bos_token"), text, tokens.get("eos_token")]
+        parts = [first, text, last]
         kinds = ("SpecialToken", "Sequence", "SpecialToken")
         return [{k: {"id": p, "type_id": type_id}} for k, p in zip(kinds, parts, strict=True) if p]
 
@@ -183,10 +232,16 @@ def _with_ends(vocabulary: Vocabulary, roles: list[str]) -> Vocabulary:
         "pair": around("A", 0) + around("B", 1),
         "special_tokens": {
             token: {"id": token, "ids": [vocabulary.ids[token]], "tokens": [token]}
-            for token in tokens.values()
+            for token in filter(None, (first, last))
         },
     }
-    return replace(vocabulary, kind="BPE", spec={**vocabulary.spec, "post_processor": template})
+    before, after = ((vocabulary.ids[token],) if token else () for token in (first, last))
+    return replace(
+        vocabulary,
+        kind="BPE" if vocabulary.kind == BYTE_LEVEL else vocabulary.kind,
+        spec={**vocabulary.spec, "post_processor": template},
+        ends=(before, after),
+    )
 
 
 def _text(token: Any) -> str | None:

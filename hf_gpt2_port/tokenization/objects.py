@@ -12,13 +12,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import UsageError
-from hf_gpt2_port.model.vocabulary import WORDS, Vocabulary
+from hf_gpt2_port.model.vocabulary import WORDS, Vocabulary, roles_by_name
 from hf_gpt2_port.tokenization.characters import character_table
 from hf_gpt2_port.tokenization.finding import read_tokenizer
 from hf_gpt2_port.tokenization.ranks import ranked_bpe
 
+SPLIT_AT_SPACES = "the tokens are words, and a text is split into them at white space alone"
 SPECIAL = re.compile(r"<.+>|\[.+\]")
-ROLES = {"pad": "pad", "bos": "bos", "sos": "bos", "eos": "eos", "endoftext": "eos"}
 
 
 def read_object(given: Any, scratch: Path) -> Vocabulary:
@@ -46,7 +46,8 @@ def read_object(given: Any, scratch: Path) -> Vocabulary:
             "for each character or word, pass that table as a dict."
         )
     vocabulary = read_tokenizer(folder, SourceFiles(scratch))
-    return replace(vocabulary, origin=origin, trainer_encode=encode or vocabulary.trainer_encode)
+    own = replace(vocabulary, trainer_encode=encode, ends=((), ())) if encode else vocabulary
+    return replace(own, origin=origin)
 
 
 def _ids(given: Mapping[Any, Any] | list[Any] | tuple[Any, ...]) -> dict[str, int]:
@@ -61,8 +62,7 @@ def _ids(given: Mapping[Any, Any] | list[Any] | tuple[Any, ...]) -> dict[str, in
 
 def _from_table(ids: dict[str, int]) -> Vocabulary:
     origin, special = "a table of tokens", list(filter(SPECIAL.fullmatch, ids))
-    names = {token: token.strip("<|>[]").lower() for token in special}
-    roles = {f"{ROLES[name]}_token": token for token, name in names.items() if name in ROLES}
+    roles = roles_by_name(special)
     plain = ids.keys() - set(special)
     if all(len(token) == 1 for token in plain):
         return replace(character_table(origin, ids, where="tokenizer="), options=roles)
@@ -74,4 +74,6 @@ def _from_table(ids: dict[str, int]) -> Vocabulary:
     # As with characters, an unknown word raises: it may only have been split in another way.
     words = Tokenizer(models.WordLevel(ids, unk_token="<word not in the table>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return Vocabulary(WORDS, origin, json.loads(words.to_str()), roles)
+    return Vocabulary(
+        WORDS, origin, json.loads(words.to_str()), roles, assumptions=(SPLIT_AT_SPACES,)
+    )

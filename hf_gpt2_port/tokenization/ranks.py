@@ -31,9 +31,12 @@ def ranked_bpe(ranks: Mapping[bytes, int], special: Mapping[str, int], pattern: 
     vocabulary = byte_level_bpe("ranks", {**tokens, **special}, merges, list(special))
     if pattern in GPT2_PATTERNS and len(merges) == len(pairs):
         return vocabulary
-    # In tokenizers' dialect, {1,3}+ repeats the count, and $ is the end of any line.
-    pattern = re.sub(r"(\{[\d,]+\})\+", r"\1", pattern).replace("+$", r"+\z")
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}
+    split = {
+        "type": "Split",
+        "pattern": {"Regex": in_dialect(pattern)},
+        "behavior": "Removed",
+        "invert": True,
+    }
     spec = {
         **vocabulary.spec,
         "pre_tokenizer": {
@@ -43,6 +46,11 @@ def ranked_bpe(ranks: Mapping[bytes, int], special: Mapping[str, int], pattern: 
         "model": vocabulary.spec["model"] | {"ignore_merges": True},  # a whole piece is one token
     }
     return replace(vocabulary, kind="BPE", spec=spec)
+
+
+def in_dialect(pattern: str) -> str:
+    """Respell a pattern for tokenizers, where {1,3}+ repeats the count and $ ends any line."""
+    return re.sub(r"(\{[\d,]+\})\+", r"\1", pattern).replace("+$", r"+\z")
 
 
 def _last_merge(token: str, ranks: Mapping[str, int]) -> list[str]:

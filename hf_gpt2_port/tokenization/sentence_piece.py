@@ -1,10 +1,10 @@
-"""A SentencePiece model as a tokenizer.json that gives the ids of transformer-lm's training data.
+"""A SentencePiece model as a tokenizer.json that gives the same ids.
 
-That trainer encodes each line by itself and puts <endofline> after it. So that piece becomes the
-newline, as an added token that splits the text before it is normalised.
+transformer-lm encodes each line by itself and puts the control piece <endofline> after it. So that
+piece becomes the newline, as an added token that splits the text before it is normalised.
 """
 
-import base64
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,22 @@ from sentencepiece import SentencePieceProcessor
 
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import REPLACE_IT, parsing, unsupported
-from hf_gpt2_port.model.vocabulary import Vocabulary, added_token, bpe_spec
+from hf_gpt2_port.model.vocabulary import (
+    NEVER_CHOSEN,
+    SENTENCE_PIECE,
+    Vocabulary,
+    added_token,
+    bpe_model,
+    tokenizer_spec,
+)
+from hf_gpt2_port.plumbing import limits
+from hf_gpt2_port.tokenization.word_marks import END_OF_TEXT, stages
 
-END_OF_LINE, END_OF_TEXT, WORD_START = "<endofline>", "<endoftext>", "\u2581"
+END_OF_LINE = "<endofline>"
+# The types of pieces and of models, as sentencepiece_model.proto numbers them.
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+UNIGRAM, BPE, WORD, CHAR = range(1, 5)
+Piece = tuple[str, float, int]
 
 
 def looks_like_sentencepiece(path: Path) -> bool:
@@ -25,7 +38,7 @@ def looks_like_sentencepiece(path: Path) -> bool:
 
 
 def read_sentencepiece(path: Path, files: SourceFiles) -> Vocabulary:
-    """Read a BPE model with the usual rules, and refuse any other by name."""
+    """Read a unigram, BPE or character model, with its own rules for white space."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # protobuf is slow to import
 
     data = files.bytes(path)
@@ -35,46 +48,74 @@ def read_sentencepiece(path: Path, files: SourceFiles) -> Vocabulary:
             raise ValueError("its settings are missing")
         processor = SentencePieceProcessor(model_proto=data)
         pieces = [(each.piece, each.score, each.type) for each in model.pieces]
-        if not all(isinstance(piece, str) for piece, *_ in pieces):
-            raise ValueError("a piece is not UTF-8")
-    trainer, normaliser, kinds = model.trainer_spec, model.normalizer_spec, model.SentencePiece
-    spaces = ("add_dummy_prefix", "remove_extra_whitespaces", "escape_whitespaces")
-    plain = {kinds.NORMAL, kinds.UNKNOWN, kinds.CONTROL}
+        if not all(isinstance(piece, str) and math.isfinite(score) for piece, score, _ in pieces):
+            raise ValueError("a piece is not UTF-8, or has no score")
+    _require_supported(path, model, pieces)
+    by_line = any((piece, kind) == (END_OF_LINE, CONTROL) for piece, _, kind in pieces)
+    pieces = [("\n" if by_line and p == END_OF_LINE else p, s, kind) for p, s, kind in pieces]
+    ids = {piece: number for number, (piece, *_) in enumerate(pieces)}
+    marks = [piece for piece, _, kind in pieces if kind in (UNKNOWN, CONTROL)]
+    symbols = [piece for piece, _, kind in pieces if kind == USER_DEFINED]
+    limits.enforce(path, "user-defined symbols", len(symbols), limits.SYMBOLS)
+    with parsing(path, "a SentencePiece model"):
+        spec = tokenizer_spec(
+            _model(model.trainer_spec, pieces, processor.unk_id()),
+            added_tokens=[added_token(mark, ids[mark], special=mark != "\n") for mark in marks],
+            **stages(model, symbols, isolates_symbols=model.trainer_spec.model_type != UNIGRAM),
+        )
+
+    def encode(text: str) -> list[int]:
+        first, *rest = map(processor.encode, text.split("\n") if by_line else [text])
+        return [*first, *(number for line in rest for number in (ids["\n"], *line))]
+
+    return Vocabulary(SENTENCE_PIECE, path.name, spec, _roles(processor, list(ids)), encode)
+
+
+def _require_supported(path: Path, model: Any, pieces: list[Piece]) -> None:
+    trainer = model.trainer_spec
     unusual = {
-        "a model type other than BPE": trainer.model_type != trainer.BPE,
-        "user-defined symbols or byte fallback": any(kind not in plain for *_, kind in pieces),
-        "its own rules for white space": trainer.treat_whitespace_as_suffix
-        or not all(getattr(normaliser, rule) for rule in spaces),
+        "whole words as its pieces": trainer.model_type == WORD,
+        "merges that are switched off": trainer.model_type != UNIGRAM
+        and any(kind == UNUSED for *_, kind in pieces),
+        "spaces that it leaves unmarked": not model.normalizer_spec.escape_whitespaces,
     }
     if seen := [feature for feature, present in unusual.items() if present]:
         raise unsupported(path, f"a SentencePiece model with {seen[0]}", REPLACE_IT)
 
-    by_line = any(piece == END_OF_LINE for piece, *_ in pieces)
-    ids = {"\n" if piece == END_OF_LINE else piece: n for n, (piece, *_) in enumerate(pieces)}
-    unknown = pieces[processor.unk_id()][0]
-    marks = [p for p, _, kind in pieces if kind != kinds.NORMAL and p != END_OF_LINE]
-    added = [added_token(mark, ids[mark], special=True) for mark in marks]
-    spec = bpe_spec(
-        ids,
-        _merges({piece: score for piece, score, kind in pieces if kind == kinds.NORMAL}),
-        model={"unk_token": unknown, "fuse_unk": True},
-        added_tokens=[*added, added_token("\n", ids["\n"])] if by_line else added,
-        normalizer=_normaliser(normaliser.precompiled_charsmap),
-        pre_tokenizer=_word_starts(),
-        decoder=_decoder(),
-    )
-    special = {"unk_token": unknown, "pad_token": unknown}  # padding with the end would hide it
+
+def _roles(processor: SentencePieceProcessor, pieces: list[str]) -> dict[str, str]:
+    unknown = pieces[processor.unk_id()]
+    roles = {"unk_token": unknown, "pad_token": unknown}  # padding with the end would hide it
     for role, number in (("bos_token", processor.bos_id()), ("eos_token", processor.eos_id())):
-        if END_OF_TEXT in ids or number >= 0:
-            special[role] = END_OF_TEXT if END_OF_TEXT in ids else pieces[number][0]
+        if END_OF_TEXT in pieces or number >= 0:
+            roles[role] = END_OF_TEXT if END_OF_TEXT in pieces else pieces[number]
+    return roles
 
-    def encode(text: str) -> list[int]:
-        first, *rest = (
-            processor.encode(line) for line in (text.split("\n") if by_line else [text])
-        )
-        return [*first, *(number for line in rest for number in (ids["\n"], *line))]
 
-    return Vocabulary("SentencePiece", path.name, spec, special, encode)
+def _model(trainer: Any, pieces: list[Piece], unknown: int) -> dict[str, Any]:
+    if trainer.model_type == UNIGRAM:
+        scored = [[piece, _score(piece, score, kind)] for piece, score, kind in pieces]
+        return {
+            "type": "Unigram",
+            "unk_id": unknown,
+            "vocab": scored,
+            "byte_fallback": trainer.byte_fallback,
+        }
+    return bpe_model(
+        {piece: number for number, (piece, *_) in enumerate(pieces)},
+        _merges({piece: score for piece, score, kind in pieces if kind == NORMAL}),
+        unk_token=pieces[unknown][0],
+        fuse_unk=True,
+        byte_fallback=trainer.byte_fallback,
+        # No merge makes a symbol. It is split off, and then looked up whole.
+        ignore_merges=any(kind == USER_DEFINED for *_, kind in pieces),
+    )
+
+
+def _score(piece: str, score: float, kind: int) -> float:
+    if kind == USER_DEFINED:  # SentencePiece's own bonus, so that the longest symbol wins
+        return 0.1 * (len(piece.encode()) - 1)
+    return NEVER_CHOSEN if kind in (UNUSED, BYTE) else score
 
 
 def _merges(scores: dict[str, float]) -> list[list[str]]:
@@ -85,34 +126,3 @@ def _merges(scores: dict[str, float]) -> list[list[str]]:
         for cut in range(1, len(piece))
         if piece[:cut] in scores and piece[cut:] in scores
     ]
-
-
-def _replace(regex: str, content: str) -> dict[str, Any]:
-    return {"type": "Replace", "pattern": {"Regex": regex}, "content": content}
-
-
-def _normaliser(character_map: bytes) -> dict[str, Any]:
-    mapped = {
-        "type": "Precompiled",
-        "precompiled_charsmap": base64.b64encode(character_map).decode(),
-    }
-    steps = [mapped] * bool(character_map) + [_replace(" +", " ")]
-    return {"type": "Sequence", "normalizers": steps}
-
-
-def _word_starts() -> dict[str, Any]:
-    """Mark word starts after the text is split, or a token added later would get a mark too."""
-    ends = {"pattern": {"Regex": r"\A | \z"}, "behavior": "Removed", "invert": False}
-    marks = {"replacement": WORD_START, "prepend_scheme": "always", "split": False}
-    steps = [{"type": "Split", **ends}, {"type": "Metaspace", **marks}]
-    return {"type": "Sequence", "pretokenizers": steps}
-
-
-def _decoder() -> dict[str, Any]:
-    steps = [
-        _replace(WORD_START, " "),
-        {"type": "Fuse"},
-        _replace(rf"(?<=\n|{END_OF_TEXT}) ", ""),
-        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
-    ]
-    return {"type": "Sequence", "decoders": steps}

@@ -5,11 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from hf_gpt2_port.model.checkpoint import Sizes
-from hf_gpt2_port.model.vocabulary import BYTE_LEVEL, SPECIAL_ROLES, Vocabulary, placeholder
+from hf_gpt2_port.model.vocabulary import (
+    BYTE_LEVEL,
+    NEVER_CHOSEN,
+    SPECIAL_ROLES,
+    Vocabulary,
+    placeholder,
+)
 from hf_gpt2_port.plumbing.paths import write_json
 from hf_gpt2_port.tokenization.byte_level import HF_NAMES, merges_text
-
-NEVER_CHOSEN = -1e9
 
 
 def write_tokenizer(vocabulary: Vocabulary | None, folder: Path, sizes: Sizes) -> None:

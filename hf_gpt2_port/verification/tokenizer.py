@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from hf_gpt2_port.errors import parsing
-from hf_gpt2_port.model.vocabulary import CHARACTERS, WORDS, Vocabulary, placeholder
+from hf_gpt2_port.model.vocabulary import CHARACTERS, SENTENCE_PIECE, WORDS, Vocabulary, placeholder
 from hf_gpt2_port.tokenization.self_padding import padded_ids
 
 FILES = ("tokenizer.json", "vocab.json")
@@ -43,6 +43,10 @@ def probe_texts(vocabulary: Vocabulary, *, every_token: bool) -> list[str]:
         return texts[len(TEXTS) :]
     if not vocabulary.trainer_encode:  # SentencePiece spells its special tokens out
         texts.append(f"Some {vocabulary.options.get('eos_token')} more")
+    # These models look a piece up whole where nothing else can spell it.
+    model = vocabulary.spec["model"]
+    if vocabulary.kind == SENTENCE_PIECE and model.get("ignore_merges", True):
+        return texts
     return [*texts, placeholder(vocabulary.size)]
 
 

@@ -88,6 +88,8 @@ def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
     if not found:
         return None
     vocabulary, rows = read_characters(found[0], source.files), draft.sizes.vocab_size
+    if vocabulary is None:  # the data came from a tokenizer of the user's own
+        return None
     began_as_gpt2 = rows == GPT2_VOCAB_SIZE and found[0] in own  # such a run keeps its rows
     if vocabulary.size < rows and not began_as_gpt2:
         raise CheckpointError(
