@@ -36,7 +36,8 @@ def stages(model: Any, symbols: list[str], *, isolates_symbols: bool) -> dict[st
         {"type": "Metaspace", "replacement": MARK, "prepend_scheme": scheme, "split": False}
     )
     if symbols and isolates_symbols:
-        splitters.append(_split(_any_of(symbols), "Isolated"))
+        # Each part is then looked up whole, and text that spells a byte's name must not be found.
+        splitters += (_split(r, "Isolated") for r in (_any_of(symbols), r"\A<(?=0x\h\h>\z)"))
 
     decoders = [
         _replace(MARK, " "),
@@ -71,6 +72,7 @@ def _character_map(table: bytes, symbols: list[str]) -> list[Stage]:
     stand_ins = {symbol: chr(FIRST_STAND_IN + n) for n, symbol in enumerate(changed)}
     return [
         *(_replace(_any_of([symbol]), other) for symbol, other in stand_ins.items()),
+        _replace(r"\r(?=\n)", mapped("\r")),  # or the library maps the pair as one character
         {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()},
         *(_replace(other, symbol) for symbol, other in stand_ins.items()),
     ]

@@ -60,7 +60,7 @@ def compare_tokenizer(
             expected = padded_ids(vocabulary, expected, padded_length)
         with parsing("The folder's tokenizer", "one that can encode the checkpoint's texts"):
             found = tokenizer(text, truncation=bool(padded_length), verbose=False)["input_ids"]
-        if found != expected:
+        if found != expected and not _is_tie(vocabulary, found, expected):
             at = next(
                 (n for n, (a, b) in enumerate(zip(found, expected, strict=False)) if a != b), 0
             )
@@ -69,3 +69,16 @@ def compare_tokenizer(
                 f"it gives the ids {found[at : at + 5]} for {expected[at : at + 5]}"
             ]
     return []
+
+
+def _is_tie(vocabulary: Vocabulary, found: list[int], expected: list[int]) -> bool:
+    """Tell whether a unigram model cut a text into the same pieces, in an order as good.
+
+    Between "==" "=" and "=" "==" only rounding decides: in float32 in SentencePiece, and in
+    float64 in the tokenizers library.
+    """
+    model = vocabulary.spec["model"]
+    if vocabulary.kind != SENTENCE_PIECE or model["type"] != "Unigram":
+        return False
+    spell = vocabulary.backend.decode
+    return sorted(found) == sorted(expected) and spell(found, False) == spell(expected, False)
