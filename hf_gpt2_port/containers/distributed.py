@@ -14,7 +14,7 @@ from torch import Tensor
 from hf_gpt2_port.containers.contents import Contents, require_shape, torch_dtype
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.containers.state_dicts import EXTRA_STATE, TRAINING_STATE
+from hf_gpt2_port.containers.state_dicts import TRAINING_STATE
 from hf_gpt2_port.containers.torch_file import read_zip
 from hf_gpt2_port.containers.torch_pickles import read_legacy, read_plain
 from hf_gpt2_port.errors import damaged, foreign_rank, parsing, unsupported
@@ -27,6 +27,7 @@ RANK_FILE = re.compile(r"__\d+_\d+\.distcp")
 CONSOLIDATE_IT = "Make one file of it with torch.distributed.checkpoint.format_utils."
 # Megatron Core keeps all that is not sharded, such as its args, in this entry or in this file.
 COMMON_ENTRY, COMMON_FILE = "common_state/shard_0_1", "common.pt"
+OF_ONE_RANK = "/shard_"  # in its key for any other object, such as a random state
 
 
 @dataclass(frozen=True)
@@ -56,15 +57,17 @@ def read_distributed(path: Path, files: SourceFiles) -> Contents:
             metadata["state_dict_metadata"],
         )
         for key, entry in entries.items():
-            *outer, last = place = fields(metadata.get("planner_data")).get(key) or _place(key)
+            place = fields(metadata.get("planner_data")).get(key) or _place(key)
             limits.enforce(path, "levels of nesting", len(place), limits.NESTING)
-            node = tree
-            for name in map(_name, outer):
-                node = node.setdefault(name, {})
-            if "size" in fields(entry):
-                node[_name(last)] = _tensor(path, key, fields(entry), chunks, files)
-            elif not (TRAINING_STATE.search(str(place[0])) or EXTRA_STATE.search(key)):
-                node[_name(last)] = chunks[key, None].read(key, files)
+            node, names = tree, list(map(_name, place))
+            while len(names) > 1 and not TRAINING_STATE.search(str(names[0])):
+                node = node.setdefault(names.pop(0), {})
+            if len(names) > 1 or (OF_ONE_RANK in key and key != COMMON_ENTRY):
+                node[str(names[0]).partition(OF_ONE_RANK)[0]] = None  # named, and never read
+            elif "size" in fields(entry):
+                node[names[0]] = _tensor(path, key, fields(entry), chunks, files)
+            else:
+                node[names[0]] = chunks[key, None].read(key, files)
         if file := beside(path, COMMON_FILE):
             tree[COMMON_ENTRY] = [read_zip(file, files).tree]
         return Contents(fields(tree.pop(COMMON_ENTRY, [{}])[0]) | tree)
@@ -78,7 +81,7 @@ def _name(key: Any) -> str | int:
 
 def _place(key: str) -> list[str]:
     """Set the optimizer's state apart in a state dict that was saved flat."""
-    found = re.fullmatch(r"(?:chained_\d+\.)?(optimizer|\w*rng_state|rerun\w+)[./].+", key)
+    found = re.fullmatch(r"(?:chained_\d+\.)?(optimizer)\..+", key)
     return [found[1], key] if found else [key]
 
 

@@ -94,6 +94,9 @@ class Unpickler:
                 return self._rebuild(Opaque(rebuilder.name, arguments))
             case "torch._dynamo.eval_frame.OptimizedModule", [module, *_]:  # torch.compile's
                 return module
+            case "numpy.core.multiarray.scalar" | "numpy._core.multiarray.scalar", [dtype, data]:
+                code = _numpy_code(dtype)
+                return numpy.frombuffer(_raw(data), code).item() if code else call
             case "torch.Size", [tuple(shape)]:
                 return shape
             case "copyreg._reconstructor" | "copy_reg._reconstructor", [Opaque() as kind, *_]:
@@ -163,11 +166,16 @@ def require_little_endian(path: object, is_little: bool) -> None:
         raise unsupported(path, "a big-endian file", SAVE_AGAIN)
 
 
+def _numpy_code(dtype: Any) -> str | None:
+    match dtype:
+        case Opaque(args=[str(code), *_], state=[_, "<" | "|", *_]) if code in NUMPY_DTYPES:
+            return code
+    return None
+
+
 def _from_numpy(path: object, array: Any) -> LazyTensor | None:
     match array:
-        case Opaque(
-            state=(_, tuple(shape), Opaque(args=[code, *_], state=[_, "<" | "|", *_]), False, data)
-        ) if code in NUMPY_DTYPES:
+        case Opaque(state=(_, tuple(shape), kind, False, data)) if code := _numpy_code(kind):
             dtype = torch_dtype(numpy.dtype(code).name)
 
             def load() -> Tensor:

@@ -1,4 +1,4 @@
-"""keras-hub presets. Their config.json and tokenizer.json are Keras configs, despite the names."""
+"""keras-hub presets and .keras files, whose config.json and tokenizer.json are Keras configs."""
 
 from typing import Any
 
@@ -42,14 +42,21 @@ KEYS = {
     "n_head": "num_heads",
     **dict.fromkeys(DROPOUTS, "dropout"),
 }
+NAMES_IN_A_TASK = (
+    "assets/preprocessor/tokenizer/vocabulary.json",
+    "assets/preprocessor/tokenizer/merges.txt",
+)
 SCHEMA = Schema(KEYS, harmless="name|trainable|dtype")
 
 
 def _backbone(source: Source) -> dict[str, Any]:
     """Return a preset's config or, from the task that a .keras file holds, its backbone's."""
     config = source.json("config.json")
-    is_task = config.get("class_name") == "GPT2CausalLM"
-    return fields(fields(config.get("config")).get("backbone")) if is_task else config
+    return _part(config, "backbone") if config.get("class_name") == "GPT2CausalLM" else config
+
+
+def _part(config: dict[str, Any], name: str) -> dict[str, Any]:
+    return fields(fields(config.get("config")).get(name))
 
 
 def _read(source: Source) -> Draft:
@@ -66,9 +73,17 @@ def _records(source: Source) -> list[Record]:
 
 
 def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
-    found = find_byte_level(source.path, KERAS_NAMES, source.files) if source.path else None
-    config = fields(source.json("tokenizer.json").get("config"))
-    return with_prefix_space(found, config.get("add_prefix_space") is True) if found else None
+    if source.path is None:
+        return None
+    config = source.json("tokenizer.json")
+    if not (found := find_byte_level(source.path, KERAS_NAMES, source.files)):
+        found = find_byte_level(source.path, NAMES_IN_A_TASK, source.files)
+        config = _part(_part(source.json("config.json"), "preprocessor"), "tokenizer")
+    return (
+        with_prefix_space(found, fields(config.get("config")).get("add_prefix_space") is True)
+        if found
+        else None
+    )
 
 
 FORMAT: Format = Format(

@@ -36,7 +36,6 @@ GPT2_ARGUMENTS = {
     "position_embedding_type": "learned_absolute",
     "normalization": "LayerNorm",
     "swiglu": False,
-    "squared_relu": False,
     "apply_layernorm_1p": False,
     "qk_layernorm": False,
     "group_query_attention": False,
@@ -54,7 +53,7 @@ SCHEMA = Schema(
     # Kernels, other models' arguments, and the details of what GPT2_ARGUMENTS switches off.
     harmless=r".*_fusion|(dino|retro|retriever|moe|rotary|rope|dsa|mup|inference|rl)_.*"
     r"|qk_pos_emb_head_dim|apply_query_key_layer_scaling"
-    r"|openai_gelu|norm_epsilon",  # which are honoured apart
+    r"|openai_gelu|squared_relu|norm_epsilon",  # which are honoured apart
     fixed=GPT2_ARGUMENTS,
     is_training=True,
 )
@@ -89,7 +88,8 @@ def _read(source: Source) -> Draft:
     if "openai_gelu" in args:  # before that argument, the tanh form was the only one
         # Megatron Core keeps the argument, and ignores it.
         is_tanh = args.get("bias_gelu_fusion") or (args["openai_gelu"] and not _is_core(source))
-        draft = with_activation(draft, where, "gelu_new" if is_tanh else "gelu")
+        other = "relu2" if args.get("squared_relu") else "gelu"
+        draft = with_activation(draft, where, "gelu_new" if is_tanh else other)
     return draft
 
 

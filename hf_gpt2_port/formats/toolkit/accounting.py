@@ -74,7 +74,8 @@ def _biases_never_trained(layout: Layout, body: Keys, native: Tensors) -> list[s
     """List a whole kind of bias that was switched off in training. Any other gap is damage."""
     absent = {name for name, keys in body.items() if not native.keys() & keys}
     biases = [name for name in body if name.endswith(".bias")]
-    kinds = [biases, [name for name in biases if "ln_" not in name]]
+    linear = [name for name in biases if "ln_" not in name]
+    kinds = [biases, linear, [name for name in linear if "c_attn" not in name]]
     if layout.optional_qkv_bias:
         kinds.append([name for name in biases if "c_attn" in name])
     return next((kind for kind in kinds if set(kind) <= absent), [])

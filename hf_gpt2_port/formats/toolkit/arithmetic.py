@@ -37,7 +37,7 @@ RULES: list[tuple[str, tuple[Any, ...]]] = [
     (rf"parallel_({ATTENTION}|blocks?|residual|mlp|layers?)", OFF),
     (
         r"(?<=^_)(norm|normali[sz]ation)(?=_$)|(norm|ln|normali[sz]ation)_(type|layer|variant)",
-        (True, "layernorm", "ln", "pre", "prenorm"),
+        (True, "layernorm", "ln", "lnpre", "pre", "prenorm"),
     ),
     (r"(norm|ln)_(position|placement|style)", ("pre", "prenorm", "preln")),
     (r"(?<=^_)((use|with|no|disable)_)?(layer_?norm|ln|residuals?)(?=_$)", (True,)),
@@ -51,6 +51,7 @@ RULES: list[tuple[str, tuple[Any, ...]]] = [
             "softmax",
             "causal",
             "full",
+            "global",
             "dense",
             "standard",
             "default",

@@ -34,7 +34,7 @@ ACTIVATION_CLASSES = {
     "SiLUActivation": "silu",
 }
 IN_MLP = re.compile(r"\.(mlp|ff)\.")
-INERT_CLASSES = ("Dropout", "Identity", "Softmax", "CrossEntropyLoss")
+INERT_CLASSES = ("Dropout", "Identity", "Softmax", "CrossEntropyLoss", "HookPoint")
 MASK = re.compile(r"bias|masked_bias|tril|(\w+_)?mask")
 EMBEDDINGS = Schema(harmless=r".*", fixed={"max_norm": None})
 
