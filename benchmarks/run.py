@@ -26,7 +26,7 @@ SOURCES = {
     "scratch": ["--dtype", "bfloat16"],
     "nanogpt": [],
 }
-OTHER_CONTAINERS = ("safetensors", "hdf5", "msgpack", "llmc", "zip")
+OTHER_CONTAINERS = ("safetensors", "peft", "fsdp", "zero3", "hdf5", "msgpack", "llmc", "zip")
 
 
 @dataclass(frozen=True)

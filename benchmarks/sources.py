@@ -13,6 +13,7 @@ import msgpack
 import numpy as np
 import torch
 
+from benchmarks import sharded
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.formats import transformer_lm
 from hf_gpt2_port.formats.huggingface import hf_flax, hf_tf
@@ -33,6 +34,7 @@ SIZES = {
 }
 GERMAN_VOCAB_SIZE = 50000
 ZIP_NAME = "run.zip"
+Writer = Callable[[Checkpoint, Path], None]
 
 
 def sizes(size: str) -> Sizes:
@@ -109,7 +111,6 @@ def write_hdf5(checkpoint: Checkpoint, folder: Path) -> None:
     with h5py.File(folder / "tf_model.h5", "w") as file:
         for name, tensor in hf_tf.LAYOUTS[0].to_native(checkpoint.tensors).items():
             file[name] = tensor.owned().numpy()
-    _write_config(checkpoint, folder)
 
 
 def write_msgpack(checkpoint: Checkpoint, folder: Path) -> None:
@@ -123,7 +124,6 @@ def write_msgpack(checkpoint: Checkpoint, folder: Path) -> None:
         array = (tensor.shape, "float32", tensor.owned().numpy().tobytes())
         node[leaf] = msgpack.ExtType(1, msgpack.packb(array))
     (folder / "flax_model.msgpack").write_bytes(msgpack.packb(tree))
-    _write_config(checkpoint, folder)
 
 
 def write_zipped(checkpoint: Checkpoint, folder: Path) -> None:
@@ -137,11 +137,25 @@ def write_zipped(checkpoint: Checkpoint, folder: Path) -> None:
     shutil.rmtree(run)
 
 
-def _write_config(checkpoint: Checkpoint, folder: Path) -> None:
-    (folder / "config.json").write_text(json.dumps({"n_head": checkpoint.n_head}))
+def write_peft(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write a PEFT adapter, with its base in a subfolder."""
+    (folder / "base").mkdir()
+    write_safetensors(checkpoint, folder / "base")
+    sharded.write_adapter(checkpoint, folder, "base")
 
 
-WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
+def with_config(write: Writer) -> Writer:
+    """Make a writer leave transformers' config too."""
+
+    def write_both(checkpoint: Checkpoint, folder: Path) -> None:
+        write(checkpoint, folder)
+        config = {"n_head": checkpoint.n_head}
+        (folder / "config.json").write_text(json.dumps(config))
+
+    return write_both
+
+
+WRITERS: dict[str, Writer] = {
     "transformer-lm": write_transformer_lm,
     "transformer-lm-2019": lambda checkpoint, folder: write_transformer_lm(
         checkpoint, folder, is_zip=False
@@ -150,10 +164,13 @@ WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
     "scratch": write_scratch,
     "nanogpt": write_nanogpt,
     "safetensors": write_safetensors,
-    "hdf5": write_hdf5,
-    "msgpack": write_msgpack,
+    "hdf5": with_config(write_hdf5),
+    "msgpack": with_config(write_msgpack),
     "llmc": lambda checkpoint, folder: exported("llmc", checkpoint, folder / "model.bin"),
     "zip": write_zipped,
+    "peft": write_peft,
+    "fsdp": with_config(sharded.write_fsdp),
+    "zero3": with_config(sharded.write_zero3),
 }
 
 if __name__ == "__main__":

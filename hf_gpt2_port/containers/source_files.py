@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,11 @@ class SourceFiles:
         for folder, archive in reversed(self.unpacked.items()):  # one may lie in another
             message = message.replace(str(folder), str(archive))
         return message
+
+    def as_typed(self, path: Path) -> str:
+        """Spell a path for a command line. A file in an archive is reached by the archive."""
+        archives = (a for f, a in self.unpacked.items() if path.is_relative_to(f) and a.is_file())
+        return shlex.quote(self.as_given(str(next(archives, path))))
 
     def require_unchanged(self) -> None:
         """Refuse a file that has changed since it was first read."""

@@ -33,8 +33,8 @@ SIDE_FILES = re.compile(
 DESCRIBES_A_CHECKPOINT = re.compile(
     rf"((assets/)?tokenizer/)?({TOKENIZER_FILE.pattern}|(\w+_)?config\.json|special_tokens[\w.]+"
     rf"|added_tokens\.json|chat_template\.jinja|{CHAT_TEMPLATES}/[^/]+\.jinja)"
-    r"|([^/]+\.config|h?params|conversion|metadata|model\.weights)\.json|data/[^/]+/meta\.pkl"
-    r"|common\.pt"
+    r"|([^/]+\.config|h?params|conversion|metadata|model\.weights)\.json"
+    rf"|common\.pt|data/[^/]+/({TOKENIZER_FILE.pattern})"
     rf"|[^/]+/{ADAPTER_CONFIG}"
 )
 

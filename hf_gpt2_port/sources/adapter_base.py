@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from pathlib import Path
 
 from hf_gpt2_port.errors import ANY_OUTPUT, MissingSettingError
@@ -35,21 +34,24 @@ def base_address(adapter: Source) -> str | Path:
         if name
         else "it does not name its base"
     )
+    typed_as = adapter.files.as_typed(adapter.path) if adapter.path else "ADAPTER"
     raise MissingSettingError(
         f"{adapter.origin} is an adapter, and {cause}.",
         "Name the model that it was trained on:\n"
-        f"    gpt2-port convert -i BASE --adapter {shlex.quote(adapter.origin)} {ANY_OUTPUT}",
+        f"    gpt2-port convert -i BASE --adapter {typed_as} {ANY_OUTPUT}",
     )
 
 
 def _projects(adapter: Source) -> list[Path]:
-    """List the folders in which training may have run. An archive or a repository has its own."""
+    """List the folders in which training may have run. An archive counts as unpacked in place."""
     if adapter.path is None:
         return []
-    home = adapter.path.parent.resolve()
-    folders = [home, *home.parents[:LEVELS]]
-    if packed := [
-        top.resolve() for top in adapter.files.unpacked if home.is_relative_to(top.resolve())
-    ]:
-        return [folder for folder in folders if folder.is_relative_to(packed[0])]
-    return [folder for folder in (*folders, Path.cwd().resolve()) if folder != folder.parent]
+    home, inside = adapter.path.parent.resolve(), []
+    for folder, original in reversed(adapter.files.unpacked.items()):
+        if home.is_relative_to(folder.resolve()):
+            inside += [p for p in (home, *home.parents) if p.is_relative_to(folder.resolve())]
+            if not original.is_file():  # a repository, which knows nothing of this machine
+                return inside
+            home = original.parent.resolve()
+    around = (home, *home.parents[:LEVELS], Path.cwd().resolve())
+    return [*inside, *(folder for folder in around if folder != folder.parent)]

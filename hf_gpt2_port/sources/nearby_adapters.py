@@ -3,10 +3,10 @@
 import json
 import os
 import re
-import shlex
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
+from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.hf_folder.names import ADAPTER_CONFIG
 from hf_gpt2_port.model.checkpoint import Draft
 from hf_gpt2_port.plumbing import limits
@@ -17,17 +17,17 @@ FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
 PLAIN_NAME = re.compile(r"((lora|peft)[_-]?)?(adapters?|lora|peft)", re.IGNORECASE)
 
 
-def asking_about_adapters(draft: Draft, found: Located, *, leave_out: bool) -> Draft:
+def asking_about_adapters(draft: Draft, found: Located, source: Source) -> Draft:
     """Ask what to do about an adapter, since nothing shows whether the weights include it."""
     adapter = _nearby_adapter(found)
     if adapter is None:
         return draft
-    if leave_out:
+    if source.options.get("adapter") is False:
         return draft.noting("dropped", "by --no-adapter: a PEFT adapter near the weights")
     return draft.asking(
         "--no-adapter",
         f"{adapter} is a PEFT adapter, and {draft.origin} does not show whether it has been "
-        f"merged in. To apply it, pass --adapter {shlex.quote(str(adapter.parent))}. Pass "
+        f"merged in. To apply it, pass --adapter {source.files.as_typed(adapter.parent)}. Pass "
         "--no-adapter if it has been merged, or if you want the base without the fine-tuning.",
     )
 

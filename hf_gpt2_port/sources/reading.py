@@ -102,9 +102,7 @@ def _read(base: Opened, adapter: Opened | None) -> Draft:
         if has_tokenizer_files(adapter.source):  # fine-tuning may have added tokens
             holder, format, top = adapter.source, named("transformers"), None
     elif base.found and not adapted_layers(source.renamed):
-        draft = asking_about_adapters(
-            draft, base.found, leave_out=source.options.get("adapter") is False
-        )
+        draft = asking_about_adapters(draft, base.found, source)
     draft = with_tokenizer(draft, holder, format, top)
     for found in (
         each.found for each in (base, adapter) if each and each.found and each.found.others

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from hf_gpt2_port.errors import grouped, not_gpt2
 from hf_gpt2_port.model.checkpoint import EMBEDDING, HEAD_BIAS, LM_HEAD, LORA, PROJECTIONS, Draft
-from hf_gpt2_port.model.tensors import LazyTensor, Tensors, same_bits, with_rows
-from hf_gpt2_port.plumbing.memory import dense
+from hf_gpt2_port.model.tensors import LazyTensor, Tensors, cast, same_bits, with_rows
+from hf_gpt2_port.plumbing.memory import allocate, copy_into, dense
 
 # A larger shift of the final norm's bias would cost the hidden state its precision.
 LARGEST_SHIFT = 100.0
@@ -48,7 +48,8 @@ def with_lora(draft: Draft, updates: Tensors, scale: float) -> Draft:
         def load_slabs() -> Iterator[Tensor]:
             base = dense(weight.load())
             for rows, slab in with_rows(update.slabs()):
-                yield base[rows].double().add(slab, alpha=scale).to(dtype)
+                precise = copy_into(allocate(slab.shape, slab.dtype), base[rows])
+                yield cast(precise.add_(slab, alpha=scale), dtype)
 
         return LazyTensor.of_slabs(weight.shape, dtype, load_slabs)
 

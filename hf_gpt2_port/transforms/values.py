@@ -35,4 +35,5 @@ def with_dtype(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Checkpoint:
 
 def _extremes(tensor: LazyTensor) -> torch.Tensor:
     # aminmax shows NaN and infinity too, and unlike isfinite it allocates nothing.
-    return torch.stack(tuple(in_memory_order(tensor.load()).aminmax()))
+    parts = tensor.load_slabs() if tensor.load_slabs else [tensor.load()]
+    return torch.stack([end for part in parts for end in in_memory_order(part).aminmax()])

@@ -1,6 +1,8 @@
 """The ids that stock AutoTokenizer gives, against those of the checkpoint's tokenizer."""
 
 import unicodedata
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,13 +56,15 @@ def compare_tokenizer(
     vocabulary: Vocabulary, tokenizer: Any, texts: list[str], padded_length: int | None
 ) -> list[str]:
     """Describe the first text that gets other ids. With `padded_length`, those of the book."""
+    can_tie = vocabulary.kind == SENTENCE_PIECE and vocabulary.spec["model"]["type"] == "Unigram"
+    spell = partial(vocabulary.backend.decode, skip_special_tokens=False)
     for text in filter(None, texts):
         expected = vocabulary.encode(text)
         if padded_length:
             expected = padded_ids(vocabulary, expected, padded_length)
         with parsing("The folder's tokenizer", "one that can encode the checkpoint's texts"):
             found = tokenizer(text, truncation=bool(padded_length), verbose=False)["input_ids"]
-        if found != expected and not _is_tie(vocabulary, found, expected):
+        if found != expected and not (can_tie and is_tie(found, expected, spell)):
             at = next(
                 (n for n, (a, b) in enumerate(zip(found, expected, strict=False)) if a != b), 0
             )
@@ -71,14 +75,10 @@ def compare_tokenizer(
     return []
 
 
-def _is_tie(vocabulary: Vocabulary, found: list[int], expected: list[int]) -> bool:
+def is_tie(found: list[int], expected: list[int], spell: Callable[[list[int]], str]) -> bool:
     """Tell whether a unigram model cut a text into the same pieces, in an order as good.
 
     Between "==" "=" and "=" "==" only rounding decides: in float32 in SentencePiece, and in
     float64 in the tokenizers library.
     """
-    model = vocabulary.spec["model"]
-    if vocabulary.kind != SENTENCE_PIECE or model["type"] != "Unigram":
-        return False
-    spell = vocabulary.backend.decode
-    return sorted(found) == sorted(expected) and spell(found, False) == spell(expected, False)
+    return sorted(found) == sorted(expected) and spell(found) == spell(expected)

@@ -7,6 +7,7 @@ import argparse
 import json
 import math
 import os
+import pickle
 import random
 import shutil
 import signal
@@ -14,13 +15,17 @@ import struct
 import zipfile
 import zlib
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import torch
 
 import hf_gpt2_port
 from hf_gpt2_port.containers import tf_index
+from hf_gpt2_port.tokenization.rank_files import PATTERNS
 from tests.support.cases import CASES
+from tests.support.models import Call, gpt2
+from tests.support.tokenizers import write_ranks, write_vocab_txt
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 60))
 SECONDS_EACH = 20
@@ -52,6 +57,16 @@ TARGETS = [
     ("transformer-lm", "sp.model", 4000),
     ("hf-bin-sharded", "tokenizer_config.json", None),
     ("hf-flax", "config.json", None),
+    ("fsdp-dcp", "checkpoint-1/pytorch_model_fsdp_0/.metadata", None),
+    ("fsdp-dcp", "checkpoint-1/pytorch_model_fsdp_0/__0_0.distcp", 900),
+    ("megatron-core-b", "iter_0000010/.metadata", None),
+    ("deepspeed-zero3-frozen", "global_step1/zero_pp_rank_0_mp_rank_00_model_states.pt", None),
+    ("deepspeed-zero3-frozen", "global_step1/zero_pp_rank_1_mp_rank_00_optim_states.pt", None),
+    ("peft-patterns", "adapter/adapter_model.safetensors", 3500),
+    ("peft-patterns", "adapter/adapter_config.json", None),
+    ("fairseq-learned", "checkpoint_best.pt", None),
+    ("transformer-lens-lnpre", "model.pth", None),
+    ("keras-hub-sharded", "model.weights.json", None),
 ]
 
 
@@ -136,6 +151,54 @@ def test_a_mutated_file_gives_a_model_or_our_error(
     assert accepted < ROUNDS
 
 
+def write_plain_pickle(path):
+    path.write_bytes(pickle.dumps(gpt2(n_layer=1, n_embd=4, vocab_size=8)))
+
+
+def write_from_a_tpu(path):
+    rebuild, state = (
+        torch._utils._rebuild_device_tensor_from_numpy,
+        gpt2(n_layer=1, n_embd=4, vocab_size=8).state_dict(),
+    )
+    calls = {key: Call(rebuild, t.numpy(), t.dtype, "xla:0", False) for key, t in state.items()}
+    torch.save(calls, path, _use_new_zipfile_serialization=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("plain.pkl", write_plain_pickle),
+        ("tpu.pt", write_from_a_tpu),
+        ("vocab.txt", write_vocab_txt),
+        ("own.tiktoken", lambda path: write_ranks(path, PATTERNS["cl100k"])),
+        (
+            "tok.model",
+            lambda path: shutil.copy(
+                CASES["nanogpt-own-tokenizer"].folder / "data/own/tok.model", path
+            ),
+        ),
+    ],
+)
+def test_a_mutated_file_of_our_own_making(name, write, tmp_path, time_limit):
+    path, state = tmp_path / name, gpt2(vocab_size=512).state_dict()
+    is_weights = name.endswith((".pkl", ".pt"))
+    read = partial(
+        hf_gpt2_port.inspect,
+        path if is_weights else state,
+        n_head=4,
+        tokenizer=not is_weights and path,
+    )
+    write(path)
+    original = path.read_bytes()
+    assert not read().needs
+    for round in range(ROUNDS):
+        path.unlink()
+        path.write_bytes(mutated(original, len(original), random.Random(f"{name}/{round}")))
+        time_limit()
+        with suppress(hf_gpt2_port.PortError):
+            read()
+
+
 ODD_VALUES = [
     None,
     True,
@@ -192,6 +255,12 @@ def with_one_odd_value(tree, chance, odd_values):
         ("hf-bin-sharded", "added_tokens.json"),
         ("nanogpt-2023-01", "ckpt.pt"),
         ("scratch-lora", "model.pth"),
+        ("loralib-nlg", "e2e/model.20.pt"),
+        ("peft-state-dict", "model.pt"),
+        ("peft-patterns", "adapter/adapter_config.json"),
+        ("transformer-lens", "model.pth"),
+        ("fairseq-lm", "checkpoints/checkpoint_last.pt"),
+        ("deepspeed-zero3-frozen", "global_step1/zero_pp_rank_0_mp_rank_00_model_states.pt"),
         ("megatron-v1-tp2", "checkpoints/iter_0000100/mp_rank_00/model_optim_rng.pt"),
     ],
 )

@@ -13,18 +13,9 @@ from hf_gpt2_port import CheckpointError
 from hf_gpt2_port.containers.opening import open_weights
 from hf_gpt2_port.containers.pickles import Stream, read_pickle
 from hf_gpt2_port.containers.source_files import SourceFiles
+from hf_gpt2_port.model.tensors import same_bits
 from tests.support.cases import CASES, refusal
-from tests.support.models import bare_state, saved
-
-
-class Call:
-    """Pickles as a call to `function`."""
-
-    def __init__(self, function, *arguments):
-        self.reduced = function, arguments
-
-    def __reduce__(self):
-        return self.reduced
+from tests.support.models import IDS, Call, bare_state, gpt2, saved
 
 
 @pytest.mark.parametrize("is_zip", [True, False])
@@ -124,6 +115,55 @@ def test_a_few_bytes_cannot_stand_for_a_huge_tensor(tmp_path, out):
     state, options = bare_state("mingpt")
     state["transformer.wpe.weight"] = torch.ones(1, 32).expand(2**23, 32)
     assert "transformer.wpe.weight" in refusal(saved(state, tmp_path / "w.pt"), out, **options)
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_what_plain_pickle_wrote(protocol, tmp_path, monkeypatch):
+    model = gpt2(vocab_size=2048)
+    # Tensors are not counted against the limit, and are not read into memory.
+    monkeypatch.setattr("hf_gpt2_port.plumbing.limits.PICKLE_BYTES", model.lm_head.weight.nbytes)
+    for number, value in enumerate((model, {"model": model.state_dict()})):
+        (tmp_path / str(number)).mkdir()
+        (tmp_path / str(number) / "model.pkl").write_bytes(pickle.dumps(value, protocol))
+        found = hf_gpt2_port.load(tmp_path / str(number), n_head=4)
+        assert torch.allclose(found(IDS).logits, model(IDS).logits, atol=1e-6)
+
+
+def test_a_whole_compiled_module(tmp_path):
+    model = gpt2()
+    path = saved(torch.compile(model), tmp_path / "w.pt")
+    assert torch.allclose(hf_gpt2_port.load(path)(IDS).logits, model(IDS).logits, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_numpy", [True, False])
+def test_tensors_from_a_tpu_read_as_torch_reads_them(dtype, is_numpy, tmp_path):
+    utils = torch._utils
+    rebuild = (
+        utils._rebuild_device_tensor_from_numpy
+        if is_numpy
+        else utils._rebuild_device_tensor_from_cpu_tensor
+    )
+    values = {
+        "a.large": torch.randn(300, 100),
+        "a.small": torch.randn(3),
+        "a.scalar": torch.ones(()),
+    }
+    calls = {
+        k: Call(rebuild, t.numpy() if is_numpy else t, dtype, "xla:0", False)
+        for k, t in values.items()
+    }
+    ours = open_weights(saved(calls, tmp_path / "w.pt"), SourceFiles(tmp_path)).tensors
+    assert all(same_bits(ours[key].load(), t.to(dtype)) for key, t in values.items())
+
+
+@pytest.mark.filterwarnings("ignore")  # that quantised tensors are deprecated
+def test_a_quantised_tensor_beside_the_weights(tmp_path):
+    state, options = bare_state("mingpt")
+    extra = torch.quantize_per_tensor(torch.ones(4), 0.1, 0, torch.qint8)
+    CASES["mingpt"].assert_loads_from(
+        saved({"model": state, "q": extra}, tmp_path / "w.pt"), **options
+    )
 
 
 def test_torchscript_is_refused_by_name(tmp_path, out):

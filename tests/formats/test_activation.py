@@ -23,8 +23,10 @@ def as_before_torch_2_1(source, target):
 def test_the_summary_says_what_it_takes_for_granted(case):
     report = hf_gpt2_port.inspect(case.source, **case.options)
     (line,) = [line for line in str(report).splitlines() if "code is unchanged" in line]
-    assert "to prove it" in line and line.endswith(report.assumptions[-1])
-    is_recorded = report.format.startswith("transformers") or report.format == "megatron"
+    assert "to prove it" in line and any(map(line.endswith, report.assumptions))
+    is_recorded = report.format.startswith(
+        ("transformers", "megatron", "fairseq", "mlx", "transformer-lens")
+    )
     assert is_recorded or "GELU" in str(report.assumptions)
 
 
@@ -78,7 +80,8 @@ def test_after_renaming_a_recorded_activation_is_enough(tmp_path):
 @pytest.mark.parametrize(
     ("key", "tensor", "said"),
     [
-        ("h.0.attn.c_attn.lora_A", torch.ones(2, 32), "merge_and_unload"),
+        ("h.0.attn.c_attn.lora_A", torch.ones(2, 32), "lacks one of its two"),
+        ("h.0.attn.c_attn.lora_magnitude_vector", torch.ones(96), "merge_and_unload"),
         ("head.gain", torch.ones(()), "may have been trained"),
         ("prompt.weight", torch.ones(4, 32), "may have been trained"),
     ],

@@ -19,7 +19,16 @@ from hf_gpt2_port.formats.registry import all_formats, format_names
 from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.sources.detection import claimants
 from hf_gpt2_port.sources.locating import locate
-from tests.support.cases import CASES, ROOT, TOLERANCE, contents, for_cases, refusal
+from tests.support.cases import (
+    ADAPTERS,
+    CASES,
+    ROOT,
+    TOLERANCE,
+    cases_but,
+    contents,
+    for_cases,
+    refusal,
+)
 
 
 @for_cases()
@@ -59,7 +68,12 @@ def test_converted_folder_computes_what_the_trainer_does(case, out, monkeypatch)
 
     monkeypatch.chdir(out)
     exec((out / "README.md").read_text().split("````")[1].removeprefix("python"), {})
-    assert hf_gpt2_port.verify(case.source, out).verification["log_prob_error"] < 2e-3
+    assert (
+        hf_gpt2_port.verify(case.source, out, adapter=case.options.get("adapter")).verification[
+            "log_prob_error"
+        ]
+        < 2e-3
+    )
 
 
 @for_cases()
@@ -73,14 +87,14 @@ def test_a_converted_folder_is_a_source_that_converts_to_itself(case, tmp_path):
         assert json.loads(first[name]) == json.loads(second[name])
 
 
-@for_cases()
+@cases_but(*ADAPTERS)
 def test_exactly_one_format_claims_it(case, tmp_path):
     files = SourceFiles(tmp_path)
     path = locate(case.source, files, {}).path
     assert len(claimants(Source(path, open_weights(path, files), files, {}))) == 1
 
 
-@for_cases(*(name for name, case in CASES.items() if case.options))
+@for_cases(*(name for name, case in CASES.items() if case.options.keys() - {"adapter"}))
 def test_what_is_not_recorded_is_asked_for(case, out):
     flags = {f"--{name.replace('_', '-')}" for name in case.options}
     assert hf_gpt2_port.inspect(case.source).needs.keys() == flags

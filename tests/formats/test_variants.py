@@ -1,6 +1,7 @@
 """What particular formats honour, or refuse by name."""
 
 import argparse
+import io
 import json
 import shutil
 import struct
@@ -8,12 +9,12 @@ import struct
 import h5py
 import pytest
 import torch
-from transformers import GPT2ForSequenceClassification, GPT2Model
+from transformers import GPT2DoubleHeadsModel, GPT2ForSequenceClassification, GPT2Model
 
 import hf_gpt2_port
 from hf_gpt2_port.formats.megatron.ranks import QKV_ORDERS, _thirds
 from hf_gpt2_port.model.tensors import LazyTensor
-from tests.support.cases import CASES, edit_json, for_cases, refusal
+from tests.support.cases import CASES, edit_json, for_cases, opened, refusal
 from tests.support.models import IDS, book_model, gpt2, saved
 
 RANK = "checkpoints/iter_0000100/mp_rank_00/model_optim_rng.pt"
@@ -45,11 +46,13 @@ def test_megatron_query_rows_by_version(version, query):
         ("normalization", "RMSNorm"),
         ("apply_residual_connection_post_layernorm", True),
         ("apply_layernorm_1p", True),
-        ("squared_relu", True),
         ("group_query_attention", True),
         ("num_experts", 8),
         ("num_unique_layers", 1),
-        ("untie_embeddings_and_output_weights", True),
+        ("layernorm_zero_centered_gamma", True),
+        ("use_mup", True),
+        ("softmax_type", "off-by-one"),
+        ("window_size", (8, 0)),
     ],
 )
 def test_megatron_arguments_that_change_the_arithmetic_are_refused(key, value, tmp_path, out):
@@ -58,19 +61,75 @@ def test_megatron_arguments_that_change_the_arithmetic_are_refused(key, value, t
     )
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "said"),
-    [
-        ("query_key_value", "linear_qkv", "Megatron Core"),
-        ("input_layernorm", "input_norm", "September 2023"),
-    ],
-)
-def test_later_megatron_spellings_are_refused_by_name(old, new, said, tmp_path, out):
+def test_transformer_engines_whole_layers_are_refused_by_name(tmp_path, out):
     def respell(tree):
         model = tree["model"]["language_model"]
-        model["transformer"] = {k.replace(old, new): v for k, v in model["transformer"].items()}
+        body = model["transformer"].items()
+        model["transformer"] = {k.replace("query_key_value", "layernorm_qkv"): v for k, v in body}
 
-    assert said in refusal(megatron_with(tmp_path, respell), out)
+    assert "Transformer Engine" in refusal(megatron_with(tmp_path, respell), out)
+
+
+def test_an_untied_megatron_head_cannot_go_missing(tmp_path, out):
+    def untie(tree):
+        tree["args"].untie_embeddings_and_output_weights = True
+
+    assert "Missing, 1 tensor" in refusal(megatron_with(tmp_path, untie), out)
+
+
+@for_cases("megatron-v3", "megatron-core")
+@pytest.mark.parametrize("extra", [None, io.BytesIO(b"fp8"), torch.ones(9, dtype=torch.uint8)])
+def test_megatron_weights_out_of_their_file_keep_the_order_of_their_rows(case, extra, tmp_path):
+    state = {key: tensor.load() for key, tensor in opened(case, tmp_path).tensors.items()}
+    if case.name == "megatron-core":  # as Transformer Engine has written it over the years
+        state["decoder.layers.0.mlp.linear_fc1._extra_state"] = extra
+    case.assert_loads_from(saved(state, tmp_path / "w.pt"), n_head=case.facts["n_head"])
+
+
+def test_mlx_computes_the_tanh_gelu_whatever_its_config_says(tmp_path):
+    source = CASES["mlx-lm"].copy(tmp_path / "in")
+    edit_json(source / "config.json", activation_function="relu", scale_attn_weights=False)
+    CASES["mlx-lm"].assert_loads_from(source)
+    (source / "config.json").unlink()
+    CASES["mlx-lm"].assert_loads_from(source, n_head=4)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("decoder_normalize_before", False), ("layernorm_embedding", True), ("scale_heads", True)],
+)
+def test_fairseq_settings_that_change_the_arithmetic_are_refused(key, value, tmp_path, out):
+    tree = torch.load(CASES["fairseq-lm"].source)
+    tree["cfg"]["model"][key] = value
+    assert f"{key}={value}" in refusal(saved(tree, tmp_path / "w.pt"), out)
+
+
+def test_fairseqs_last_checkpoint_comes_first(tmp_path):
+    folder = CASES["fairseq-lm"].copy(tmp_path / "in").parent
+    for name in ("checkpoint_best.pt", "checkpoint7.pt", "checkpoint_7_900.pt"):
+        shutil.copy(CASES["fairseq-learned"].folder / "checkpoint_best.pt", folder / name)
+    CASES["fairseq-lm"].assert_loads_from(folder)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"normalization_type": "RMSPre"}, {"parallel_attn_mlp": True}, {"attn_scale": 3.0}],
+    ids=str,
+)
+def test_transformer_lens_settings_that_change_the_arithmetic_are_refused(setting, tmp_path, out):
+    case, config = CASES["transformer-lens"], {"d_model": 32, "d_head": 8, "act_fn": "gelu_new"}
+    tree = {"model": torch.load(case.source), "cfg": config}
+    assert not hf_gpt2_port.inspect(saved(tree, tmp_path / "w.pt")).needs
+    config |= setting
+    assert next(iter(setting)) in refusal(saved(tree, tmp_path / "w.pt"), out)
+
+
+def test_heads_beside_the_language_model_are_dropped_and_listed(tmp_path):
+    assert "value head (2 tensors)" in str(hf_gpt2_port.inspect(CASES["trl-value-head"].source))
+    model = gpt2(GPT2DoubleHeadsModel)
+    model.save_pretrained(tmp_path)
+    assert "multiple-choice head (2 tensors)" in str(hf_gpt2_port.inspect(tmp_path))
+    assert torch.allclose(hf_gpt2_port.load(tmp_path)(IDS).logits, model(IDS).logits, atol=1e-6)
 
 
 def test_flat_and_interleaved_megatron_checkpoints_are_refused_by_name(tmp_path, out):
@@ -141,8 +200,6 @@ def test_llmc_headers_that_are_no_model_of_ours(field, value, said, tmp_path, ou
 
 def test_keras_presets_of_other_kinds_are_refused_by_name(tmp_path, out):
     source = CASES["keras-hub"].copy(tmp_path / "in")
-    (source / "model.weights.json").write_text("{}")
-    assert "sharded keras-hub" in refusal(source, out)
     edit_json(source / "config.json", class_name="OPTBackbone")
     assert "OPTBackbone" in refusal(source, out)
 

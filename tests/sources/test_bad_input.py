@@ -15,7 +15,7 @@ import torch
 import hf_gpt2_port
 from hf_gpt2_port.hf_folder import saving
 from hf_gpt2_port.plumbing import limits
-from tests.support.cases import CASES, edit_json, for_cases, refusal
+from tests.support.cases import CASES, cases_but, edit_json, for_cases, refusal
 from tests.support.mirror import XML_ERROR
 from tests.support.models import TORCH_FILES, bare_state, saved
 
@@ -26,6 +26,8 @@ PLACEHOLDERS = {
     "empty": b"",
 }
 for_torch_cases = for_cases(*TORCH_FILES)
+# A tokenizer that only lies nearby is named as unread, and --adapter would name the intact copy.
+for_whole_cases = cases_but("nanogpt-own-tokenizer", "peft-beside-base")
 
 
 def files_read(case, folder):
@@ -36,7 +38,7 @@ def files_read(case, folder):
     return [path for name in sorted(names) for path in folder.rglob(name)]
 
 
-@for_cases()
+@for_whole_cases
 def test_a_failed_download_in_place_of_any_file(case, tmp_path, out):
     source = case.copy(tmp_path / "in")
     paths = files_read(case, tmp_path / "in")
@@ -50,7 +52,7 @@ def test_a_failed_download_in_place_of_any_file(case, tmp_path, out):
         path.write_bytes(original)
 
 
-@for_cases()
+@for_whole_cases
 def test_any_truncated_file(case, tmp_path, out):
     source = case.copy(tmp_path / "in")
     for path in files_read(case, tmp_path / "in"):
@@ -71,12 +73,21 @@ def test_any_truncated_file(case, tmp_path, out):
         ("hf-bin-sharded", "pytorch_model.bin.index.json"),
         ("hf-flax-sharded", "flax_model-00001-of-00003.msgpack"),
         ("hf-tf-h5-sharded", "tf_model-00002-of-00002.h5"),
+        ("keras-hub-sharded", "model_00001.weights.h5"),
+        ("fsdp-dcp", "pytorch_model_fsdp_0/.metadata"),
+        ("fsdp-dcp", "pytorch_model_fsdp_0/__1_0.distcp"),
+        ("megatron-core-b", "iter_0000010/__0_0.distcp"),
+        *(
+            ("deepspeed-zero3", f"global_step1/zero_pp_rank_{rank}_mp_rank_00_{part}_states.pt")
+            for rank in (0, 1)
+            for part in ("model", "optim")
+        ),
     ],
 )
 def test_a_missing_part(name, file, tmp_path, out):
     source = CASES[name].copy(tmp_path / "in")
     (source / file).unlink()
-    assert f"{file} is missing" in refusal(source, out)
+    assert f"{Path(file).name} is missing" in refusal(source, out)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +101,13 @@ def test_a_missing_part(name, file, tmp_path, out):
         ("scratch-with-optimizer", "model_and_optimizer.pth", "optimizer_state_dict"),
         ("megatron-tp2-pp2", "iter_0000200/mp_rank_01_001/model_optim_rng.pt", "mp_rank_01_001"),
         ("megatron-v0", "checkpoint.zip", "CRC"),
+        ("keras-file", "model.keras", "CRC"),
+        ("fsdp-dcp", "checkpoint-1/pytorch_model_fsdp_0/__1_0.distcp", "transformer.h."),
+        (
+            "deepspeed-zero3",
+            "checkpoint-1/global_step1/zero_pp_rank_1_mp_rank_00_optim_states.pt",
+            "checksum",
+        ),
     ],
 )
 def test_one_flipped_bit_where_there_are_checksums(name, file, tensor, tmp_path, out):
@@ -128,6 +146,9 @@ def test_a_damaged_newest_checkpoint_is_not_passed_over_for_an_older_one(tmp_pat
         ("hf-tf-h5", "config.json", None, "n_embd"),
         ("hf-legacy-bin", "config.json", None, "vocab_size"),
         ("keras-hub", "config.json", "config", "num_layers"),
+        ("mlx-lm", "mlx_model/config.json", None, "n_layer"),
+        ("fsdp-dcp", "checkpoint-1/config.json", None, "n_layer"),
+        ("deepspeed-zero3", "checkpoint-1/config.json", None, "n_embd"),
     ],
 )
 def test_settings_from_another_run(name, file, section, key, tmp_path, out):
@@ -215,12 +236,6 @@ def test_a_tensor_of_the_wrong_kind(tensor, said, tmp_path, out):
     assert said in message and "transformer.h.1.ln_2.bias" in message
 
 
-def test_a_distributed_checkpoint(tmp_path, out):
-    (tmp_path / "in").mkdir()
-    (tmp_path / "in" / "__0_0.distcp").write_bytes(b"shard")
-    assert "distributed checkpoint" in refusal(tmp_path / "in", out)
-
-
 @pytest.mark.parametrize(
     "names",
     [
@@ -302,7 +317,7 @@ def test_files_that_are_no_model(tmp_path, out):
     folder = CASES["transformer-lm"].folder
     assert "no known format" in refusal(folder / "optim.pt", out)
     assert "not a checkpoint" in refusal(folder / "params.json", out)
-    assert "plain pickle" in refusal(
+    assert "holds no tensors" in refusal(
         CASES["nanogpt-char"].folder / "data/shakespeare_char/meta.pkl", out
     )
     (tmp_path / "empty").mkdir()

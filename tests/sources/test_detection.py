@@ -4,7 +4,7 @@ import transformers
 from transformers import AutoTokenizer
 
 import hf_gpt2_port
-from tests.support.cases import CASES, edit_json, refusal
+from tests.support.cases import CASES, edit_json, opened, refusal
 from tests.support.models import IDS, bare_state, book_model, gpt2, saved
 
 SMALL = {"vocab_size": 64, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 32}
@@ -62,6 +62,60 @@ def test_forks_that_do_not_fold_are_refused_by_name(added, removed, said, tmp_pa
     state.pop(removed, None)
     state |= {added: torch.ones(4)} if added else {}
     assert said in refusal(saved(state, tmp_path / "model.pt"), out, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "said"),
+    [
+        ("model.gguf", b"GGUF\x03\0\0\0", "a GGUF file"),
+        ("ggml-model.bin", b"lmgg\x51\xc4\0\0", "a GGML file"),
+        ("model.onnx", b"\x08\x07\x12\x07pytorch", "an ONNX model"),
+        ("model.onnx", b"\x08\x0e\x3a\x03\x12\x01g", "an ONNX model"),
+    ],
+)
+def test_other_containers_are_refused_by_name(name, start, said, tmp_path, out):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / name).write_bytes(start + bytes(600))
+    for source in (tmp_path / "in", tmp_path / "in" / name):
+        message = refusal(source, out)
+        assert said in message and "truncated" not in message
+
+
+@pytest.mark.xdist_group("tensorflow")
+def test_tensorflows_other_files_are_refused_by_name(tmp_path, out):
+    tf = pytest.importorskip("tensorflow")
+    module = tf.Module()
+    module.weight = tf.Variable([1.0])
+    tf.saved_model.save(module, str(tmp_path / "saved"))
+    for name, version in (("model/wte", 1), ("newslm/embeddings/word_embed", 2)):
+        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+            session.run(tf.compat.v1.get_variable(name, [8, 4]).initializer)
+            (tmp_path / f"v{version}").mkdir()
+            tf.compat.v1.train.Saver(write_version=version).save(
+                session, f"{tmp_path}/v{version}/model.ckpt"
+            )
+    for source, said in (
+        *((f"saved/{name}", "SavedModel") for name in ("", "saved_model.pb", "variables")),
+        *((f"v1/{name}", "V1 checkpoint") for name in ("", "model.ckpt", "checkpoint")),
+        ("v2", "Grover"),
+    ):
+        message = refusal(tmp_path / source, out)
+        assert said in message and "truncated" not in message and "--rename" not in message
+
+
+@pytest.mark.parametrize(
+    ("key", "said"),
+    [
+        ("encoder.transformer.0.self_attn.linear_layers.0.weight", "UER"),
+        ("model.h.0.attn.c_attn.scales", "quantised MLX"),
+    ],
+)
+def test_other_models_are_refused_by_their_keys(key, said, tmp_path, out):
+    state = {
+        key: tensor.load() for key, tensor in opened(CASES["mlx-lm"], tmp_path).tensors.items()
+    }
+    message = refusal(saved(state | {key: torch.ones(2, 2)}, tmp_path / "w.pt"), out)
+    assert said in message and "--rename" not in message
 
 
 def test_a_forks_own_settings_can_show_that_it_is_no_gpt2(tmp_path, out):

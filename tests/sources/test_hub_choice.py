@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hf_gpt2_port
-from tests.support.cases import CASES, contents, for_cases, refusal
+from tests.support.cases import ADAPTERS, CASES, cases_but, contents, refusal
 from tests.support.models import gpt2
 
 
@@ -12,7 +12,7 @@ def fetched(hub):
     return {p.split("/", 5)[5] for verb, p, _ in hub.requests if "/resolve/" in p and verb == "GET"}
 
 
-@for_cases()
+@cases_but(*ADAPTERS)
 @pytest.mark.parametrize("folder", ["", "runs/first [1]/"])
 def test_a_repository_gives_what_the_folder_does(case, folder, hub):
     repo = f"account/{case.name}-{len(folder)}"
@@ -54,8 +54,8 @@ def test_what_cannot_be_chosen_is_not_downloaded(hub, out):
     hub.put("account/two", {"a/best.pt": b"1", "b/best.pt": b"2"})
     assert "a/best.pt, b/best.pt" in refusal("hf:account/two", out)
     assert "does not exist" in refusal("hf:account/two/c", out)
-    hub.put("account/lora", {"adapter_config.json": b"{}", "adapter_model.bin": b"1"})
-    assert "merge_and_unload" in refusal("hf:account/lora", out)
+    hub.put("account/gguf", {"model.Q4.gguf": b"GGUF"})
+    assert "model.Q4.gguf cannot be read" in refusal("hf:account/gguf", out)
     assert not fetched(hub)
 
 

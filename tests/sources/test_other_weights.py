@@ -79,11 +79,9 @@ def test_an_adapter_near_the_weights(case, adapter, passed, tmp_path, out):
         {"h.0.lora_A.weight": torch.ones(2, 2)}, tmp_path / adapter / "adapter_model.safetensors"
     )
     message = refusal(tmp_path / passed, out)
-    assert "merge_and_unload" in message and "--no-adapter" in message
+    assert "--adapter" in message and "--no-adapter" in message
     assert "adapter" in str(hf_gpt2_port.convert(tmp_path / passed, out, adapter=False).dropped)
     case.assert_loads_from(out)
-    alone = tmp_path / adapter / "adapter_model.safetensors"
-    assert "merge_and_unload" in refusal(alone, out.with_name("other"))
 
 
 def test_another_models_adapter_in_a_neighbouring_folder_is_no_evidence(tmp_path):

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 import hf_gpt2_port
-from tests.support.cases import CASES, for_cases
+from tests.support.cases import ADAPTERS, CASES, cases_but, for_cases
 from tests.support.models import (
     IDS,
     TORCH_FILES,
@@ -209,7 +209,7 @@ def test_contents_decide_and_not_the_name(case, name, tmp_path):
     case.assert_loads_from(tmp_path / "in")
 
 
-@for_cases(*(name for name in CASES if name != "megatron-v0"))  # that one is a zip already
+@cases_but("megatron-v0", *ADAPTERS)  # the first is a zip already
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
 def test_an_archive_of_the_folder(case, kind, tmp_path):
     case.copy(tmp_path / "packed" / "run")
@@ -243,7 +243,7 @@ def test_text_files_saved_on_windows(case, tmp_path, out):
             text = path.read_text(encoding="utf-8").rstrip("\n")
             path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     hf_gpt2_port.convert(source, out, **case.options)
-    case.assert_loads_from(out, n_head=None)
+    case.assert_loads_from(out, n_head=None, adapter=None)
     tokenizer = case.facts["texts"] and AutoTokenizer.from_pretrained(out)
     assert all(
         tokenizer(s["text"], verbose=False)["input_ids"] == s["ids"] for s in case.facts["texts"]

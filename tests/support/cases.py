@@ -11,7 +11,12 @@ import torch
 from safetensors.torch import load_file
 
 import hf_gpt2_port
+from hf_gpt2_port.containers.opening import open_weights
+from hf_gpt2_port.containers.source_files import SourceFiles
+from hf_gpt2_port.sources.locating import locate
 
+# Their base is a folder beside them, so they are no model by themselves.
+ADAPTERS = ("peft-lora", "peft-patterns", "peft-resized", "peft-classifier")
 ROOT = Path(__file__).parents[2]
 # Right conversions are within 5e-6. The nearest wrong one, the other GELU form, is 1.7e-4 away.
 TOLERANCE = 5e-5
@@ -40,8 +45,13 @@ class Case:
     @property
     def options(self):
         """Only what the files do not record."""
-        needed = {} if self.facts["n_head_recorded"] else {"n_head": self.facts["n_head"]}
-        return needed | {key: self.facts[key] for key in ("lora_scale",) if key in self.facts}
+        facts = self.facts
+        needed = {} if facts["n_head_recorded"] else {"n_head": facts["n_head"]}
+        needed |= (
+            {} if facts.get("activation_recorded", True) else {"activation": facts["activation"]}
+        )
+        needed |= {"adapter": self.folder / facts["adapter"]} if "adapter" in facts else {}
+        return needed | {key: facts[key] for key in ("lora_scale",) if key in facts}
 
     def copy(self, target):
         """Returns the copy of `source`."""
@@ -71,8 +81,18 @@ class Case:
 CASES = {p.parent.name: Case(p.parent.name) for p in sorted(ROOT.glob("tests/cases/*/case.json"))}
 
 
+def cases_but(*names):
+    return for_cases(*(name for name in CASES if name not in names))
+
+
 def for_cases(*names):
     return pytest.mark.parametrize("case", [CASES[n] for n in names or CASES], ids=lambda c: c.name)
+
+
+def opened(case, scratch):
+    """A case's file of weights, as our own containers read it."""
+    files = SourceFiles(scratch)
+    return open_weights(locate(case.source, files, {}).path, files)
 
 
 def refusal(source, out, **options):

@@ -35,8 +35,22 @@ TORCH_FILES = {
     "mingpt": ("model.pt", None, {}),
     "mingpt-2020": ("model.pt", None, {}),
     "hf-legacy-bin": ("pytorch_model.bin", None, {}),
+    "loralib-nlg": ("e2e/model.20.pt", "model_state_dict", {}),
+    "peft-state-dict": ("model.pt", None, {}),
+    "transformer-lens": ("model.pth", None, {}),
+    "fairseq-lm": ("checkpoints/checkpoint_last.pt", "model", {"activation": "gelu"}),
     "hf-trainer-lightning": ("epoch=0-step=500.ckpt", "state_dict", {}),
 }
+
+
+class Call:
+    """Pickles as a call to `function`."""
+
+    def __init__(self, function, *arguments):
+        self.reduced = function, arguments
+
+    def __reduce__(self):
+        return self.reduced
 
 
 def randomised(model, seed=0):

@@ -1,4 +1,3 @@
-import io
 import json
 
 import pytest
@@ -105,28 +104,6 @@ def test_any_tokenizer_json_keeps_its_own_rules(model, tmp_path, out):
     own.save(str(tmp_path / "mine.json"))
     hf_gpt2_port.convert(CASES["mingpt"].source, out, tokenizer=tmp_path / "mine.json")
     assert AutoTokenizer.from_pretrained(out)("to bes <end>")["input_ids"] == [1, 2, 3, 4]
-
-
-@pytest.mark.parametrize(
-    ("options", "said"),
-    [
-        ({"model_type": "unigram"}, "other than BPE"),
-        ({"user_defined_symbols": "<x>"}, "user-defined"),
-        ({"add_dummy_prefix": False}, "white space"),
-    ],
-)
-def test_sentencepiece_models_of_other_kinds_are_refused_by_name(options, said, tmp_path, out):
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(["to be or not to be"] * 5),
-        model_writer=model,
-        vocab_size=12,
-        hard_vocab_limit=False,
-        minloglevel=2,
-        **{"model_type": "bpe"} | options,
-    )
-    (tmp_path / "x.model").write_bytes(model.getvalue())
-    assert said in refusal(CASES["mingpt"].source, out, tokenizer=tmp_path / "x.model")
 
 
 def test_merges_cut_off_at_the_end_of_a_line(tmp_path, out):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from hf_gpt2_port import GPTModel, PortError, download_and_load_gpt2, load_weights_into_gpt
-from tests.support.cases import CASES, TOLERANCE, for_cases
+from tests.support.cases import CASES, TOLERANCE, cases_but
 from tests.support.models import BOOK_CONFIG, IDS, bare_state, gpt2
 
 OPENAI = CASES["openai-tf"]
@@ -102,7 +102,7 @@ def test_the_books_own_state_dict_loads_strictly():
     assert case.logits_error(model.eval()(case.expected["input_ids"])) < TOLERANCE
 
 
-@for_cases(*(name for name in CASES if name != "hf-bin-sharded"))
+@cases_but("hf-bin-sharded", "megatron-core-relu2")
 def test_from_checkpoint_reads_every_format(case):
     model = GPTModel.from_checkpoint(case.source, **case.options)
     assert all(parameter.requires_grad for parameter in model.parameters())

@@ -17,7 +17,7 @@ LEGACY = [
             (r"mlp\.c_fc", "mlp.dense_h_to_4h"),
             (r"mlp\.c_proj", "mlp.dense_4h_to_h"),
             (r"^(?!lm_head)", "language_model."),
-            (r"^lm_head", "word_embeddings_for_head"),
+            (r"^lm_head", head),
         ],
         [TRANSPOSE],
     )
@@ -29,6 +29,8 @@ LEGACY = [
         ("transformer", "attention", "layernorm"),
         ("encoder", "self_attention", "norm"),
     )
+    # The last stage of a pipeline has a copy of a tied head.
+    for head in ("word_embeddings_for_head", "language_model.output_layer")
 ]
 CORE = [
     Layout(

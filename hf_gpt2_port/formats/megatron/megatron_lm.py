@@ -59,7 +59,6 @@ SCHEMA = Schema(
 )
 OTHER_SPELLINGS = {
     ".layernorm_qkv.": "a Megatron-LM checkpoint with Transformer Engine's whole layers",
-    "language_model.output_layer.": "a checkpoint of Megatron-LM's older model with an untied head",
     "model0.": "a Megatron-LM checkpoint with an interleaved pipeline",
 }
 USE_NVIDIAS = "Use NVIDIA's own tools for it."

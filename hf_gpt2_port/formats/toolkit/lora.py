@@ -14,13 +14,14 @@ from hf_gpt2_port.formats.toolkit.peft_config import PeftConfig, read_peft_confi
 from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.model.checkpoint import EMBEDDING, HEADS, LM_HEAD, LORA, Draft
 from hf_gpt2_port.model.tensors import LazyTensor
+from hf_gpt2_port.plumbing.memory import allocate
 from hf_gpt2_port.transforms.folds import with_lora
 
 QUERY_AND_VALUE = (
     "the two adapters of each c_attn are the query's and the value's, as in loralib's example"
 )
 # A slab of an update stays in the processor's cache until it has been added.
-ROWS_AT_ONCE = 64
+VALUES_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True)
@@ -170,6 +171,7 @@ def _product(name: str, shape: tuple[int, ...], parts: Mapping[int, Factors]) ->
             up[part * rows : (part + 1) * rows, at : at + rank] = each.up.load()
             at += rank
         left, right = (up, down) if name in HEADS else (down.T, up.T)
-        return (rows @ right for rows in left.split(ROWS_AT_ONCE))
+        for some in left.split(-(-VALUES_AT_ONCE // shape[1])):
+            yield torch.mm(some, right, out=allocate((len(some), shape[1]), torch.float64))
 
     return LazyTensor.of_slabs(shape, torch.float64, load_slabs)
