@@ -99,7 +99,7 @@ def _read(source: Source) -> Draft:
     elif tokens in tensors and not settings.get("decoder_learned_pos"):
         tensors[key] = _sinusoids(_context(source, settings), sum(tensors[tokens].shape[1:]))
         step = "computed the sinusoidal positions, which are not stored"
-    needs_head = settings.get("share_decoder_input_output_embed") is False
+    needs_head = not settings.get("share_decoder_input_output_embed")
     draft = import_tensors(source.origin, tensors, [LAYOUT], needs_head).noting("steps", step)
     draft = replace(draft, config=SPECIAL_IDS).noting("limits", OWN_IDS)
     if not settings:

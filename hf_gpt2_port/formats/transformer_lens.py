@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hf_gpt2_port.containers.pickles import fields
-from hf_gpt2_port.errors import named_like, not_gpt2
+from hf_gpt2_port.errors import damaged, named_like, not_gpt2
 from hf_gpt2_port.formats.toolkit import (
     CAUSAL_MASKS,
     Draft,
@@ -22,7 +22,7 @@ from hf_gpt2_port.formats.toolkit import (
 from hf_gpt2_port.formats.toolkit.accounting import import_tensors, native_names
 from hf_gpt2_port.formats.toolkit.layout import TRANSPOSE_HEAD, merge_heads
 from hf_gpt2_port.formats.toolkit.settings import asking_for_activation, shown, with_head_count
-from hf_gpt2_port.model.checkpoint import EMBEDDING
+from hf_gpt2_port.model.checkpoint import EMBEDDING, HEAD_BIAS
 
 
 def _inputs_first(tensor: LazyTensor) -> LazyTensor:
@@ -107,6 +107,8 @@ def _bare_norms(source: Source) -> dict[str, LazyTensor]:
 def _read(source: Source) -> Draft:
     norms, config = _bare_norms(source), _config(source)
     draft = import_tensors(source.origin, source.tensors | norms, [LAYOUT], needs_head=True)
+    if HEAD_BIAS not in draft.unfolded:
+        raise damaged(source.origin, "it has no unembed.b_U, which every HookedTransformer has")
     heads = next(t.shape[0] for key, t in source.tensors.items() if key.endswith(".attn.W_Q"))
     draft = with_head_count(draft, heads, f"The tensors have {heads} heads")
     kind, scale = config.get("normalization_type", "LN"), config.get("attn_scale", -1)

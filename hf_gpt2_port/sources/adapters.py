@@ -15,6 +15,7 @@ from hf_gpt2_port.model.tensors import FLOAT_DTYPES, LazyTensor, join
 from hf_gpt2_port.report import TRACED
 from hf_gpt2_port.sources.by_format import noting_the_rest
 from hf_gpt2_port.sources.candidates import is_adapter_file
+from hf_gpt2_port.sources.detection import claimants
 from hf_gpt2_port.transforms.folds import tied
 
 CONVERT_BASE_FIRST = (
@@ -26,7 +27,8 @@ def is_adapter(source: Source) -> bool:
     """Tell whether a source is an adapter alone: most layers that it adapts are not in it."""
     layers = adapted_layers(source.renamed)
     own = sum(f"{layer}.weight" in source.tensors for layer in layers)
-    return 2 * own < len(layers) or bool(source.path and is_adapter_file(source.path))
+    is_named_so = source.path is not None and is_adapter_file(source.path)
+    return is_named_so or (2 * own < len(layers) and not claimants(source))
 
 
 def with_adapter(draft: Draft, adapter: Source, format: Format | None) -> Draft:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hf_gpt2_port.containers import distributed, zero
-from hf_gpt2_port.errors import CheckpointError, some
+from hf_gpt2_port.errors import CheckpointError, UsageError, some
 from hf_gpt2_port.formats.registry import all_formats
 from hf_gpt2_port.formats.toolkit.format import RunFiles
 from hf_gpt2_port.plumbing.paths import pointed_to
@@ -136,3 +136,8 @@ def several(shown: object, paths: Iterable[Path], folder: Path) -> CheckpointErr
     """Make the error for a folder in which nothing tells which checkpoint is meant."""
     names = some([path.relative_to(folder).as_posix() for path in paths], 12)
     return CheckpointError(f"{shown} holds several checkpoints: {names}. Pass one of them.")
+
+
+def adapter_as_base(origin: object) -> UsageError:
+    """Make the error for an adapter that was passed with --adapter or --no-adapter beside it."""
+    return UsageError(f"{origin} is an adapter itself. Pass it alone, or its base with -i.")

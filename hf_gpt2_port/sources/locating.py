@@ -11,7 +11,7 @@ from hf_gpt2_port.containers import archives
 from hf_gpt2_port.containers.opening import is_archive, open_weights
 from hf_gpt2_port.containers.sniffing import Kind, other_model, refuse_placeholder, sniff
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.errors import CheckpointError
+from hf_gpt2_port.errors import CheckpointError, PortError
 from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.hf_folder.names import ADAPTER_CONFIG
 from hf_gpt2_port.options import ReadOptions
@@ -22,8 +22,10 @@ from hf_gpt2_port.sources.candidates import (
     POINTERS,
     WEIGHT_SUFFIXES,
     Candidate,
+    adapter_as_base,
     candidate,
     entry_name,
+    is_adapter_file,
     latest_of_each_run,
     models_first,
     of_kind,
@@ -122,11 +124,13 @@ def _tiers(paths: list[Path], folder: Path) -> list[list[Candidate]]:
     return [[candidate(path, folder) for path in paths if path.parent in tier] for tier in tiers]
 
 
-def _nothing_in(folder: Path, shown: Path, paths: list[Path]) -> CheckpointError:
+def _nothing_in(folder: Path, shown: Path, paths: list[Path]) -> PortError:
     if (folder / "data.pkl").is_file():
         return CheckpointError(f"{shown} is an unzipped torch file. Zip the folder and pass that.")
     if error := next(filter(None, map(other_model, filter(_is_readable, paths))), None):
         return error
+    if adapter := next(filter(is_adapter_file, paths), None):
+        return adapter_as_base(adapter)
     if config := next((path for path in paths if path.name == ADAPTER_CONFIG), None):
         return CheckpointError(
             f"{config} has no adapter_model.safetensors beside it. Copy that there."

@@ -22,6 +22,7 @@ from hf_gpt2_port.sources.adapter_base import base_address
 from hf_gpt2_port.sources.adapters import is_adapter, with_adapter
 from hf_gpt2_port.sources.addresses import obtain
 from hf_gpt2_port.sources.by_format import read_by_format
+from hf_gpt2_port.sources.candidates import adapter_as_base
 from hf_gpt2_port.sources.detection import claimants
 from hf_gpt2_port.sources.locating import Located, locate
 from hf_gpt2_port.sources.nearby_adapters import asking_about_adapters
@@ -52,9 +53,7 @@ def read_source(address: AnySource, files: SourceFiles, options: ReadOptions) ->
         )
         return _read(opened, adapter)
     if choice is not None:
-        raise UsageError(
-            f"{opened.source.origin} is an adapter itself. Pass it alone, or its base with -i."
-        )
+        raise adapter_as_base(opened.source.origin)
     where = base_address(opened.source)
     base = _open(where, files, {**options, "adapter": opened.source.origin}, adapter=False)
     how = "from the Hub" if isinstance(where, str) else "found near it"

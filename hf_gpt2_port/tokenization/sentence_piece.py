@@ -22,9 +22,8 @@ from hf_gpt2_port.model.vocabulary import (
     tokenizer_spec,
 )
 from hf_gpt2_port.plumbing import limits
-from hf_gpt2_port.tokenization.word_marks import END_OF_TEXT, stages
+from hf_gpt2_port.tokenization.word_marks import END_OF_LINE, END_OF_TEXT, stages
 
-END_OF_LINE = "<endofline>"
 # The types of pieces and of models, as sentencepiece_model.proto numbers them.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 UNIGRAM, BPE, WORD, CHAR = range(1, 5)
@@ -61,7 +60,7 @@ def read_sentencepiece(path: Path, files: SourceFiles) -> Vocabulary:
         spec = tokenizer_spec(
             _model(model.trainer_spec, pieces, processor.unk_id()),
             added_tokens=[added_token(mark, ids[mark], special=mark != "\n") for mark in marks],
-            **stages(model, symbols, isolates_symbols=model.trainer_spec.model_type != UNIGRAM),
+            **stages(model, symbols),
         )
 
     def encode(text: str) -> list[int]:

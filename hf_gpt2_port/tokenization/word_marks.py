@@ -9,58 +9,54 @@ from typing import Any
 
 from tokenizers.normalizers import Precompiled
 
-END_OF_TEXT, MARK = "<endoftext>", "\u2581"
+END_OF_LINE, END_OF_TEXT, MARK = "<endofline>", "<endoftext>", "\u2581"
 # Symbols that the character map would change pass through it as these private characters.
 FIRST_STAND_IN = 0x100000
 Stage = dict[str, Any]
 
 
-def stages(model: Any, symbols: list[str], *, isolates_symbols: bool) -> dict[str, Stage]:
+def stages(model: Any, symbols: list[str]) -> dict[str, Stage]:
     """Return the normaliser, the pre-tokenizer and the decoder for a model and its own symbols."""
-    rules, is_suffix = model.normalizer_spec, model.trainer_spec.treat_whitespace_as_suffix
-    is_prefix = rules.add_dummy_prefix and not is_suffix
-    normalisers = _character_map(rules.precompiled_charsmap, symbols)
-    splitters: list[Stage] = []
-    if rules.remove_extra_whitespaces:
-        normalisers.append(_replace(" +", " "))
+    trainer, rules = model.trainer_spec, model.normalizer_spec
+    is_prefix = rules.add_dummy_prefix and not trainer.treat_whitespace_as_suffix
+    normalisers, splitters = _white_space(rules, is_prefix=is_prefix)
+    is_unigram = trainer.model_type == trainer.UNIGRAM
+    if symbols and not is_unigram:  # each part is then looked up whole
+        splitters.append(_split(_any_of(symbols), "Isolated"))
+    if trainer.byte_fallback and (symbols or is_unigram):  # text must not become a byte's name
+        splitters.append(_split(r"(?<=<0)x(?=\h\h>)", "MergedWithNext"))
+    decoders = [
+        _replace(MARK, " "),
+        *[{"type": "ByteFallback"}] * trainer.byte_fallback,
+        {"type": "Fuse"},
+    ]
+    if is_prefix:
+        by_line = any(each.piece == END_OF_LINE for each in model.pieces)
+        decoders.append(
+            _replace(rf"(?<=\n|{END_OF_TEXT}) " if by_line else rf"(?<={END_OF_TEXT}) ", "")
+        )
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    mapping = _character_map(rules.precompiled_charsmap, symbols)
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": [*mapping, *normalisers]},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+
+
+def _white_space(rules: Any, *, is_prefix: bool) -> tuple[list[Stage], list[Stage]]:
+    """Return the normalisers and the pre-tokenizers that tidy spaces and turn them into marks."""
+    normalisers, splitters = [_replace(" +", " ")] * rules.remove_extra_whitespaces, []
     if is_prefix and rules.remove_extra_whitespaces:
         splitters.append(_split(r"\A | \z", "Removed"))
     elif is_prefix:  # Metaspace adds no mark where there is one
         normalisers.append(_replace(rf"\A[ {MARK}]", "  "))
     elif rules.remove_extra_whitespaces:
         normalisers.append(_replace(r"\A | \z", ""))
-    if rules.add_dummy_prefix and is_suffix:
+    if rules.add_dummy_prefix and not is_prefix:
         normalisers.append(_replace(r"(?<=[\s\S])\z", " "))
-    scheme = "always" if is_prefix else "never"
-    splitters.append(
-        {"type": "Metaspace", "replacement": MARK, "prepend_scheme": scheme, "split": False}
-    )
-    if symbols and isolates_symbols:
-        # Each part is then looked up whole, and text that spells a byte's name must not be found.
-        splitters += (_split(r, "Isolated") for r in (_any_of(symbols), r"\A<(?=0x\h\h>\z)"))
-
-    decoders = [
-        _replace(MARK, " "),
-        *[{"type": "ByteFallback"}] * model.trainer_spec.byte_fallback,
-        {"type": "Fuse"},
-    ]
-    if is_prefix:
-        after = (
-            rf"\n|{END_OF_TEXT}"
-            if any(p.piece == "<endofline>" for p in model.pieces)
-            else END_OF_TEXT
-        )
-        decoders += [
-            _replace(rf"(?<={after}) ", ""),
-            {"type": "Strip", "content": " ", "start": 1, "stop": 0},
-        ]
-    elif rules.add_dummy_prefix:
-        decoders.append(_replace(r" \z", ""))
-    return {
-        "normalizer": {"type": "Sequence", "normalizers": normalisers},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
-        "decoder": {"type": "Sequence", "decoders": decoders},
-    }
+    marks = {"replacement": MARK, "prepend_scheme": "always" if is_prefix else "never"}
+    return normalisers, [*splitters, {"type": "Metaspace", **marks, "split": False}]
 
 
 def _character_map(table: bytes, symbols: list[str]) -> list[Stage]:

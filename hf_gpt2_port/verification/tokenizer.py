@@ -45,9 +45,9 @@ def probe_texts(vocabulary: Vocabulary, *, every_token: bool) -> list[str]:
         return texts[len(TEXTS) :]
     if not vocabulary.trainer_encode:  # SentencePiece spells its special tokens out
         texts.append(f"Some {vocabulary.options.get('eos_token')} more")
-    # These models look a piece up whole where nothing else can spell it.
+    # These models would look it up whole, where the trainer's library spells it out.
     model = vocabulary.spec["model"]
-    if vocabulary.kind == SENTENCE_PIECE and model.get("ignore_merges", True):
+    if vocabulary.trainer_encode and (model.get("ignore_merges") or model["type"] == "Unigram"):
         return texts
     return [*texts, placeholder(vocabulary.size)]
 

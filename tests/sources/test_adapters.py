@@ -54,12 +54,12 @@ def test_the_latest_adapter_of_a_run_wins(adapter, tmp_path):
 
 @pytest.mark.parametrize("format", ["openai-tf", "nanogpt", "scratch", "llmc"])
 def test_an_adapter_applies_to_a_base_in_any_format(format, tmp_path):
-    hf_gpt2_port.export(CASE.folder / "base", tmp_path / "base", to=format)
+    hf_gpt2_port.export(CASE.folder / "base", tmp_path / "base", to=format, adapter=False)
     CASE.assert_loads_from(tmp_path / "base", adapter=CASE.source)
 
 
 def test_an_adapter_applies_to_a_live_module_and_leaves_it_alone():
-    base = hf_gpt2_port.load(CASE.folder / "base")
+    base = hf_gpt2_port.load(CASE.folder / "base", adapter=False)
     CASE.assert_loads_from(base, adapter=CASE.source)
     assert CASE.error(base) > 0.1
 

@@ -178,7 +178,7 @@ def test_a_whole_pickled_module_shows_its_settings(is_zip, tmp_path):
         assert torch.allclose(hf_gpt2_port.load(path)(IDS).logits, wanted, atol=1e-5)
 
 
-@for_torch_cases
+@for_cases(*(name for name in TORCH_FILES if name != "transformer-lens"))  # it always has them
 def test_a_model_with_no_biases_gets_zeros(case, tmp_path):
     state, options = bare_state(case.name)
     biases = [k for k, t in state.items() if t.ndim == 1 and k.endswith((".b", ".bias", ".shift"))]

@@ -99,6 +99,7 @@ def test_a_model_of_whole_words_is_refused_by_name(folder, tmp_path, out):
     ],
 )
 def test_the_class_decides_what_surrounds_a_text(file, config, before, after, folder, out):
+    gpt2(vocab_size=128).save_pretrained(folder)
     processor = trained(folder / file, control_symbols="[SEP]")
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"sep_token": "[SEP]"}))
     _, encode = converted(folder, out, extra_tokens=["<new>"])
@@ -108,6 +109,7 @@ def test_the_class_decides_what_surrounds_a_text(file, config, before, after, fo
 
 
 def test_t5_numbers_its_extra_tokens_from_the_last(folder, out):
+    gpt2(vocab_size=128).save_pretrained(folder)
     size = len(trained(folder / "spiece.model"))
     (folder / "tokenizer_config.json").write_text('{"extra_ids": 3}')
     assert converted(folder, out)[1]("<extra_id_0><extra_id_2>") == [size + 2, size, 2]
