@@ -73,7 +73,7 @@ def read_for_class(
 
 def sentinels(vocabulary: Vocabulary, config: Mapping[str, Any]) -> dict[str, int]:
     """Return T5's extra tokens, which it numbers from the last one down."""
-    count = config.get("extra_ids") or 0
+    count = int(config.get("extra_ids") or 0)
     limits.enforce(vocabulary.origin, "extra_ids", count, limits.SYMBOLS)
     names = (f"<extra_id_{n}>" for n in reversed(range(count)))
     listed = {token["content"] for token in (config.get("added_tokens_decoder") or {}).values()}

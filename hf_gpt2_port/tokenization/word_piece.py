@@ -58,7 +58,10 @@ def read_word_piece(path: Path, files: SourceFiles, config: Mapping[str, Any]) -
 
 def _ids(path: Path, files: SourceFiles, unknown: str) -> dict[str, int]:
     # splitlines() would also split at U+2028, which is a token. Of two equal lines the last counts.
-    ids = {token: number for number, token in enumerate(files.text(path).split("\n")) if token}
+    lines = files.text(path).split("\n")
+    if unknown not in lines:  # an editor has padded them
+        lines = [line.strip(" \t") for line in lines]
+    ids = {token: number for number, token in enumerate(lines) if token.strip(" \t")}
     if unknown not in ids:
         raise CheckpointError(
             f"{path} has no line that is just {unknown}, so it is no whole WordPiece vocabulary.",

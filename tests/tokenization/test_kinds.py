@@ -155,8 +155,10 @@ def test_a_bare_chinese_vocabulary_is_read_as_gpt2_chinese_reads_it(folder, tmp_
 
 
 def test_any_other_bare_vocabulary_keeps_its_numbers_and_capitals(folder, tmp_path, out):
-    (tmp_path / "vocab.txt").write_text("[UNK]\nKing\n1999\nking\n")
-    assert converted(folder, out, tokenizer=tmp_path / "vocab.txt")[1]("King 1999") == [1, 2]
+    for text in ("[UNK]\nKing\n1999\nking\n", "\ufeff[UNK] \r\nKing \r\n1999 \r\nking\r\n \r\n"):
+        (tmp_path / "vocab.txt").write_text(text, encoding="utf-8", newline="")
+        report, encode = converted(folder, out, tokenizer=tmp_path / "vocab.txt")
+        assert encode("King 1999") == [1, 2] and report.tokenizer["tokens"] == 4
     (tmp_path / "dict.txt").write_text("the 200\nking 100\n")
     assert "[UNK]" in refusal(folder, tmp_path / "other", tokenizer=tmp_path / "dict.txt")
 

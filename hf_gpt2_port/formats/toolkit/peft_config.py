@@ -8,7 +8,7 @@ from typing import Any
 
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.errors import MERGE_IT, CheckpointError, some, unsupported
-from hf_gpt2_port.formats.toolkit.settings import malformed, shown, whole_number
+from hf_gpt2_port.formats.toolkit.settings import as_number, malformed, shown, whole_number
 from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.hf_folder.names import ADAPTER_CONFIG
 from hf_gpt2_port.options import texts
@@ -26,6 +26,9 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     # The others, such as PiSSA, change the base model's weights before training.
     "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal"),
 }
+# Switches that are known to change it. Of any other, that is only feared.
+NOT_LORA = re.compile(r"use_\w+ra=|lora_bias=|layer_replication=|trainable_token|alora_")
+WAIVE_IT = "Only if you know that a key changes nothing, pass --ignore-setting KEY for it."
 OFF: tuple[Any, ...] = (None, False, [], {})
 PREFIX = "base_model.model."
 # A pattern is a regex from an untrusted file. With few repeats and groups, none can run for long.
@@ -51,11 +54,11 @@ class PeftConfig:
             self._for(layer, "alpha_pattern", "lora_alpha"),
             self.values.get("use_rslora"),
         )
-        if type(alpha) not in (int, float) or not abs(alpha) < 2**32:
+        if not math.isfinite(as_number(alpha)):
             raise malformed(self.where, "lora_alpha", alpha, "a number")
         if rooted not in (None, True, False):
             raise malformed(self.where, "use_rslora", rooted, "true or false")
-        return float(alpha / (math.sqrt(rank) if rooted else rank))
+        return as_number(alpha) / (math.sqrt(rank) if rooted else rank)
 
     def is_own_copy(self, key: str) -> bool:
         """Tell whether a tensor was trained as a copy, and so no longer shares a tied weight."""
@@ -111,5 +114,6 @@ def read_peft_config(source: Source) -> PeftConfig | None:
         if not (key in passing or KNOWN.fullmatch(key) or value in OFF)
     ]
     if switches:
-        raise unsupported(where, f"for an adapter with {some(switches)}", MERGE_IT)
+        advice = MERGE_IT if any(map(NOT_LORA.match, switches)) else f"{MERGE_IT} {WAIVE_IT}"
+        raise unsupported(where, f"for an adapter with {some(switches)}", advice)
     return PeftConfig(where, values)

@@ -97,11 +97,16 @@ def whole_number(where: object, key: str, value: Any) -> int:
     return int(float(value))
 
 
-def _fraction(where: object, key: str, value: Any) -> float:
+def as_number(value: Any) -> float:
+    """Return a recorded value as a number, even if it is in quotes. NaN if it is none."""
     try:
-        number = float(shown(value))
+        return float(shown(value))
     except ValueError:
-        number = math.nan
+        return math.nan
+
+
+def _fraction(where: object, key: str, value: Any) -> float:
+    number = as_number(value)
     if not 0 <= number <= 1:
         raise malformed(where, key, value, "a number from 0 to 1")
     return number
