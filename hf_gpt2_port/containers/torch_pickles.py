@@ -53,9 +53,11 @@ class Unpickler:
     def __init__(self, path: object, *, is_nested: bool = False) -> None:
         self.path, self.is_nested = path, is_nested
         self.storages: dict[str, Storage] = {}
+        self._unread = 0
 
     def read(self, stream: Stream) -> Any:
         """Read the next pickle. Its tensors cannot be loaded until their storages are attached."""
+        self._unread = len(stream.buffer)
         return read_pickle(stream, interpret=self._rebuild, persistent=self._storage)
 
     def attach(self, storage: Storage, buffer: Buffer, offset: int) -> None:
@@ -96,7 +98,7 @@ class Unpickler:
                 return module
             case "numpy.core.multiarray.scalar" | "numpy._core.multiarray.scalar", [dtype, data]:
                 code = _numpy_code(dtype)
-                return numpy.frombuffer(_raw(data), code).item() if code else call
+                return numpy.frombuffer(_raw(self._counted(data)), code).item() if code else call
             case "torch.Size", [tuple(shape)]:
                 return shape
             case "copyreg._reconstructor" | "copy_reg._reconstructor", [Opaque() as kind, *_]:
@@ -107,13 +109,34 @@ class Unpickler:
         """Rebuild what torch.save did not store: by a plain pickle, or from a TPU."""
         match call.name.removeprefix("torch._utils._rebuild_"), call.args:
             case "torch.storage._load_from_bytes", [data] if not self.is_nested:
-                return read_legacy(self.path, _raw(data), is_nested=True)
+                return read_legacy(self.path, _raw(self._counted(data)), is_nested=True)
             case "device_tensor_from_cpu_tensor", [LazyTensor() as tensor, Opaque(name=dtype), *_]:
                 return tensor.to(torch_dtype(dtype.removeprefix("torch.")))
             case "device_tensor_from_numpy" | "xla_tensor", [array, Opaque(name=dtype), *_]:
-                stored = _from_numpy(self.path, array)
+                stored = self._from_numpy(array)
                 return stored and stored.to(torch_dtype(dtype.removeprefix("torch.")))
         return None
+
+    def _from_numpy(self, array: Any) -> LazyTensor | None:
+        match array:
+            case Opaque(state=(_, tuple(shape), kind, False, data)) if code := _numpy_code(kind):
+                dtype = torch_dtype(numpy.dtype(code).name)
+
+                def load() -> Tensor:
+                    with parsing(self.path, "a torch file"):
+                        return view(self.path, _raw(data), 0, shape, dtype).load()
+
+                # Text is no shorter than the bytes that it spells, so this bounds the shape.
+                view(self.path, _stored(self._counted(data)), 0, shape, dtype)
+                return LazyTensor(shape, dtype, load)
+        return None
+
+    def _counted(self, data: Any) -> Any:
+        """Refuse bytes that are decoded again and again, which could fill any memory."""
+        self._unread -= len(_stored(data))
+        if self._unread < 0:
+            raise ValueError("its tensors have more bytes than the file")
+        return data
 
     def _strided(
         self, storage: Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
@@ -170,21 +193,6 @@ def _numpy_code(dtype: Any) -> str | None:
     match dtype:
         case Opaque(args=[str(code), *_], state=[_, "<" | "|", *_]) if code in NUMPY_DTYPES:
             return code
-    return None
-
-
-def _from_numpy(path: object, array: Any) -> LazyTensor | None:
-    match array:
-        case Opaque(state=(_, tuple(shape), kind, False, data)) if code := _numpy_code(kind):
-            dtype = torch_dtype(numpy.dtype(code).name)
-
-            def load() -> Tensor:
-                with parsing(path, "a torch file"):
-                    return view(path, _raw(data), 0, shape, dtype).load()
-
-            # Text is no shorter than the bytes that it spells, so this bounds the shape.
-            view(path, _stored(data), 0, shape, dtype)
-            return LazyTensor(shape, dtype, load)
     return None
 
 

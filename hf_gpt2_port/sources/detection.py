@@ -3,6 +3,7 @@
 import re
 
 from hf_gpt2_port.errors import (
+    ANY_MODEL,
     RUN_IT,
     USE_THE_ORIGINAL,
     CheckpointError,
@@ -18,6 +19,7 @@ from hf_gpt2_port.formats.huggingface.folder import RUN_FILES
 from hf_gpt2_port.formats.registry import all_formats, loaded, named
 from hf_gpt2_port.formats.toolkit.accounting import RENAME_IT, native_names
 from hf_gpt2_port.formats.toolkit.format import Format
+from hf_gpt2_port.formats.toolkit.gpt2_names import SIDE_HEADS
 from hf_gpt2_port.formats.toolkit.layout import best_fit
 from hf_gpt2_port.formats.toolkit.source import Source
 
@@ -36,8 +38,10 @@ FOREIGN_TENSORS = {
 # GPT-2 by name, and by nothing that could be folded.
 OTHER_TRAINERS = {
     r"^newslm/": "the layers of Grover or gpt2-ml, with norms on the residual stream",
-    r"(^|\.)encoder\.transformer\.\d+\.": "the norms of UER, which add epsilon outside the root",
+    r"transformer\.\d+\.self_attn\.linear_layers\.": "the norms of UER, with their own epsilon",
 }
+# The lecture's keys are used with two attention scales and with post-norm, so its code must be run.
+LETS_BUILD_GPT = "--model 'gpt.py:GPTLanguageModel()' --characters input.txt"
 OTHER_HEADS = {
     "classifier.weight": "a token-classification model",
     "qa_outputs.weight": "a question-answering model",
@@ -97,7 +101,12 @@ def _refuse_other_architectures(source: Source) -> None:
         if key and named("transformers").recognises(source):
             advice = "Only language models and transformers' sequence classifiers convert."
             raise unsupported(source.origin, f"{kind}, by its head ({key})", advice)
-    if any(key.endswith(".scales") for key in source.tensors):
+    packed = (
+        source.tensors.get(re.sub(r"scales$", "weight", key))
+        for key in source.tensors
+        if key.endswith(".scales")
+    )
+    if any(weight and not weight.dtype.is_floating_point for weight in packed):
         advice = f"{USE_THE_ORIGINAL} Or write one with mlx_lm.convert --dequantize."
         raise unsupported(source.origin, "a quantised MLX model", advice)
 
@@ -116,6 +125,11 @@ def _unrecognised(source: Source) -> list[str]:
         entries = some(list(source.state.beside)) or "nothing"
         advice = "Pass the file with the model's weights."
         return [f"{source.origin} holds no tensors, only {entries}. {advice}"]
+    if all(any(re.search(head, key) for head, _ in SIDE_HEADS) for key in source.tensors):
+        advice = "Pass the model, or the adapter_model file, that it was saved with."
+        return [f"{source.origin} holds only a head that changes no logit. {advice}"]
+    if any(key.endswith("blocks.0.sa.heads.0.key.weight") for key in source.tensors):
+        source.files.fill_ins[ANY_MODEL] = LETS_BUILD_GPT
     fits = {f.name: best_fit(f.layouts, source.tensors) for f in all_formats() if f.layouts}
     nearest = max(fits, key=lambda name: fits[name].matches)
     spelled = native_names(fits[nearest], source.tensors).values()

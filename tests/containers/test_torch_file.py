@@ -129,6 +129,13 @@ def test_what_plain_pickle_wrote(protocol, tmp_path, monkeypatch):
         assert torch.allclose(found(IDS).logits, model(IDS).logits, atol=1e-6)
 
 
+def test_a_plain_pickle_cannot_decode_the_same_bytes_again_and_again(tmp_path, out):
+    rebuild, (data,) = torch.ones(2**15)._typed_storage().__reduce__()
+    (tmp_path / "w.pkl").write_bytes(pickle.dumps([Call(rebuild, data) for _ in range(3)], 2))
+    assert "more bytes than the file" in refusal(tmp_path / "w.pkl", out)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from importing the compiler
 def test_a_whole_compiled_module(tmp_path):
     model = gpt2()
     path = saved(torch.compile(model), tmp_path / "w.pt")

@@ -4,7 +4,7 @@ import transformers
 from transformers import AutoTokenizer
 
 import hf_gpt2_port
-from tests.support.cases import CASES, edit_json, opened, refusal
+from tests.support.cases import CASES, edit_json, refusal
 from tests.support.models import IDS, bare_state, book_model, gpt2, saved
 
 SMALL = {"vocab_size": 64, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 32}
@@ -104,18 +104,22 @@ def test_tensorflows_other_files_are_refused_by_name(tmp_path, out):
 
 
 @pytest.mark.parametrize(
-    ("key", "said"),
+    ("keys", "said"),
     [
-        ("encoder.transformer.0.self_attn.linear_layers.0.weight", "UER"),
-        ("model.h.0.attn.c_attn.scales", "quantised MLX"),
+        (["encoder.transformer.0.self_attn.linear_layers.0.weight"], "UER"),
+        (["model.wte.weight", "model.wte.scales"], "quantised MLX"),
+        (["v_head.summary.weight"], "adapter_model"),
     ],
 )
-def test_other_models_are_refused_by_their_keys(key, said, tmp_path, out):
-    state = {
-        key: tensor.load() for key, tensor in opened(CASES["mlx-lm"], tmp_path).tensors.items()
-    }
-    message = refusal(saved(state | {key: torch.ones(2, 2)}, tmp_path / "w.pt"), out)
+def test_other_models_are_refused_by_their_keys(keys, said, tmp_path, out):
+    state = dict.fromkeys(keys, torch.ones(2, 2, dtype=torch.int32))
+    message = refusal(saved(state, tmp_path / "w.pt"), out)
     assert said in message and "--rename" not in message
+
+
+def test_the_lectures_model_gets_the_command_that_converts_it(tmp_path, out):
+    path = saved({"blocks.0.sa.heads.0.key.weight": torch.ones(2, 2)}, tmp_path / "w.pt")
+    assert f"-i {path} -o {out} --model 'gpt.py:GPTLanguageModel()'" in refusal(path, out)
 
 
 def test_a_forks_own_settings_can_show_that_it_is_no_gpt2(tmp_path, out):
