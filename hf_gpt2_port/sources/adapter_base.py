@@ -29,16 +29,18 @@ def base_address(adapter: Source) -> str | Path:
         is_path = len(typed.parts) > 1 and any(os.path.isdir(p / typed.parts[0]) for p in projects)  # noqa: PTH112
         if HUB_ID.fullmatch(name) and not is_path and re.fullmatch(r"[\w.-]*", str(revision or "")):
             return f"hf:{name}" + (f"@{revision}" if revision else "")
-    cause = (
-        f"its base, {shown(name)}, is neither on the Hub nor near it"
-        if name
-        else "it does not name its base"
-    )
-    typed_as = adapter.files.as_typed(adapter.path) if adapter.path else "ADAPTER"
+    cause = f"its base, {shown(name)}, is not near it" if name else "it does not name its base"
     raise MissingSettingError(
-        f"{adapter.origin} is an adapter, and {cause}.",
+        f"{adapter.origin} is an adapter, and {cause}.", name_the_base(adapter)
+    )
+
+
+def name_the_base(adapter: Source) -> str:
+    """Return the next step for an adapter whose base cannot be had."""
+    typed = adapter.files.as_typed(adapter.path) if adapter.path else "ADAPTER"
+    return (
         "Name the model that it was trained on:\n"
-        f"    gpt2-port convert -i BASE --adapter {typed_as} {ANY_OUTPUT}",
+        f"    gpt2-port convert -i BASE --adapter {typed} {ANY_OUTPUT}"
     )
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from hf_gpt2_port.containers.opening import open_weights
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.errors import UsageError, some
+from hf_gpt2_port.errors import NetworkError, UsageError, some
 from hf_gpt2_port.formats.registry import named
 from hf_gpt2_port.formats.toolkit.format import Format
 from hf_gpt2_port.formats.toolkit.lora_names import adapted_layers
@@ -18,7 +18,7 @@ from hf_gpt2_port.live.state import mapping_state, module_state
 from hf_gpt2_port.model.activations import GELU_FORMS
 from hf_gpt2_port.model.checkpoint import Draft
 from hf_gpt2_port.options import AnySource, ReadOptions
-from hf_gpt2_port.sources.adapter_base import base_address
+from hf_gpt2_port.sources.adapter_base import base_address, name_the_base
 from hf_gpt2_port.sources.adapters import is_adapter, with_adapter
 from hf_gpt2_port.sources.addresses import obtain
 from hf_gpt2_port.sources.by_format import read_by_format
@@ -54,14 +54,7 @@ def read_source(address: AnySource, files: SourceFiles, options: ReadOptions) ->
         return _read(opened, adapter)
     if choice is not None:
         raise adapter_as_base(opened.source.origin)
-    where = base_address(opened.source)
-    base = _open(where, files, {**options, "adapter": opened.source.origin}, adapter=False)
-    how = "from the Hub" if isinstance(where, str) else "found near it"
-    return (
-        _read(base, opened)
-        .noting("assumptions", NAMED_BASE)
-        .noting("notices", f"{opened.source.origin} was applied to its base, {how}: {where}")
-    )
+    return _read_with_its_base(opened)
 
 
 def noting_assumptions(draft: Draft) -> Draft:
@@ -93,6 +86,20 @@ def _open(
     return Opened(source, found=found, top=obtained.top or found.folder)
 
 
+def _read_with_its_base(adapter: Opened) -> Draft:
+    source, where = adapter.source, base_address(adapter.source)
+    try:
+        base = _open(
+            where, source.files, {**source.options, "adapter": source.origin}, adapter=False
+        )
+    except NetworkError as error:
+        advice = f"That is the base which {source.origin} names. {name_the_base(source)}"
+        raise NetworkError(str(error), advice) from error
+    how = "from the Hub" if isinstance(where, str) else "found near it"
+    draft = _read(base, adapter).noting("assumptions", NAMED_BASE)
+    return draft.noting("notices", f"{source.origin} was applied to its base, {how}: {where}")
+
+
 def _read(base: Opened, adapter: Opened | None) -> Draft:
     draft, source, format = _read_weights(base)
     holder, top = source, base.top
@@ -103,10 +110,10 @@ def _read(base: Opened, adapter: Opened | None) -> Draft:
     elif base.found and not adapted_layers(source.renamed):
         draft = asking_about_adapters(draft, base.found, source)
     draft = with_tokenizer(draft, holder, format, top)
-    for found in (
-        each.found for each in (base, adapter) if each and each.found and each.found.others
-    ):
-        note = f"other checkpoints there, which were not taken: {some(found.others)}"
+    if others := [
+        name for each in (base, adapter) if each and each.found for name in each.found.others
+    ]:
+        note = f"other checkpoints there, which were not taken: {some(others)}"
         draft = draft.noting("notices", note)
     return draft
 

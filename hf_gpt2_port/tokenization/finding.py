@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hf_gpt2_port.containers.sniffing import Kind, refuse_placeholder, sniff
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.errors import CheckpointError, UsageError
+from hf_gpt2_port.errors import CheckpointError
 from hf_gpt2_port.model.vocabulary import Vocabulary
 from hf_gpt2_port.plumbing.paths import beside
 from hf_gpt2_port.tokenization.byte_level import (
@@ -45,20 +45,14 @@ def tokenizer_files(folder: Path) -> list[Path]:
 def read_tokenizer(path: Path, files: SourceFiles, split_pattern: str | None = None) -> Vocabulary:
     """Read the tokenizer in a folder or a file, of whatever kind it is."""
     found = _in_folder(path, files) if path.is_dir() else None
-    file = _only_file(path, files) if found is None and path.is_dir() else path
-    if found is None and file and file.is_file():
-        refuse_placeholder(file)
-        if looks_like_ranks(file):
-            return read_ranks(file, files, split_pattern)
-        found = _from_file(file, files)
+    if found is None and (file := _only_file(path, files) if path.is_dir() else path):
+        found = _from_file(file, files, split_pattern)
     if found is None:
         raise CheckpointError(
             f"There is no tokenizer at {path}. Pass --tokenizer a tokenizer.json, a SentencePiece "
             "model, a vocab.txt, a tiktoken file, a meta.pkl with characters, or a folder with one "
             "of them or with GPT-2's two vocabulary files."
         )
-    if split_pattern:
-        raise UsageError(f"{path} is no tiktoken file. Leave out --split-pattern.")
     return found
 
 
@@ -82,7 +76,12 @@ def _only_file(folder: Path, files: SourceFiles) -> Path | None:
     return beside(near, "sp.model") or (table if table and read_characters(table, files) else only)
 
 
-def _from_file(path: Path, files: SourceFiles) -> Vocabulary | None:
+def _from_file(path: Path, files: SourceFiles, split_pattern: str | None) -> Vocabulary | None:
+    if not path.is_file():
+        return None
+    refuse_placeholder(path)
+    if looks_like_ranks(path):
+        return read_ranks(path, files, split_pattern)
     if path.name in OPENAI_NAMES:
         return find_byte_level(path, OPENAI_NAMES, files)
     if path.name in (*HF_NAMES, "tokenizer.json"):
@@ -94,14 +93,6 @@ def _from_file(path: Path, files: SourceFiles) -> Vocabulary | None:
     is_pieces = looks_like_sentencepiece(path)
     if not is_pieces and path.suffix.lower() != ".txt":
         return read_tokenizer_json(path, files)
-    return _by_its_class(path, files) or (
-        read_sentencepiece if is_pieces else read_bare_word_piece
-    )(path, files)
-
-
-def _by_its_class(path: Path, files: SourceFiles) -> Vocabulary | None:
-    """Read a file that transformers saved, by the rules of the class that it belongs to."""
-    is_classes = CLASS_FILE.fullmatch(path.name) and recorded_class(
-        path, files, read_settings(path, files)
-    )
-    return find_pretrained(path, files) if is_classes else None
+    if CLASS_FILE.fullmatch(path.name) and recorded_class(path, files, read_settings(path, files)):
+        return find_pretrained(path, files)
+    return read_sentencepiece(path, files) if is_pieces else read_bare_word_piece(path, files)

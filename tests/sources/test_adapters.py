@@ -104,6 +104,11 @@ def test_a_base_that_is_no_hub_id_never_becomes_a_request(name, adapter, hub, ou
     assert not hub.requests
 
 
+def test_a_base_that_is_not_on_the_hub_after_all(adapter, hub, out):
+    message = refusal(configured(adapter, base_model_name_or_path="models/mine"), out)
+    assert "404" in message and "-i BASE --adapter" in message
+
+
 def test_an_adapter_cannot_reach_a_model_outside_its_project(tmp_path, hub, out, monkeypatch):
     adapter = CASE.copy(tmp_path / "a/b/c/d")
     private = shutil.move(adapter.parent / "base", tmp_path / "private")
