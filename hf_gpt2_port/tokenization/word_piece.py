@@ -34,18 +34,7 @@ def read_bare_word_piece(path: Path, files: SourceFiles) -> Vocabulary:
     vocabulary = _word_piece(path, ids, {"do_lower_case": not is_cased}, ROLES)
     rule = AS_IN_BERT.format("keeps its capitals" if is_cased else "is put in lower case")
     if is_chinese:
-        digits = "".join(filter(str.isdigit, map(chr, range(sys.maxunicode))))
-        split = {
-            "type": "Split",
-            "pattern": {"Regex": f"[{digits}]"},
-            "behavior": "Isolated",
-            "invert": False,
-        }
-        steps = {"type": "Sequence", "pretokenizers": [vocabulary.spec["pre_tokenizer"], split]}
-        vocabulary, rule = (
-            replace(vocabulary, spec={**vocabulary.spec, "pre_tokenizer": steps}),
-            GPT2_CHINESE,
-        )
+        vocabulary, rule = _isolating_digits(vocabulary), GPT2_CHINESE
     return replace(vocabulary, assumptions=(f"{rule}, {NO_ENDS}",))
 
 
@@ -54,6 +43,14 @@ def read_word_piece(path: Path, files: SourceFiles, config: Mapping[str, Any]) -
     unknown = config.get("unk_token") or ROLES["unk_token"]
     unknown = str(unknown.get("content") if isinstance(unknown, dict) else unknown)
     return _word_piece(path, _ids(path, files, unknown), config, ROLES | {"unk_token": unknown})
+
+
+def _isolating_digits(vocabulary: Vocabulary) -> Vocabulary:
+    digits = "".join(filter(str.isdigit, map(chr, range(sys.maxunicode))))
+    split = {"pattern": {"Regex": f"[{digits}]"}, "behavior": "Isolated", "invert": False}
+    steps = [vocabulary.spec["pre_tokenizer"], {"type": "Split", **split}]
+    spec = {**vocabulary.spec, "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+    return replace(vocabulary, spec=spec)
 
 
 def _ids(path: Path, files: SourceFiles, unknown: str) -> dict[str, int]:
