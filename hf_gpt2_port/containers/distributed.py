@@ -69,8 +69,11 @@ def read_distributed(path: Path, files: SourceFiles) -> Contents:
             else:
                 node[names[0]] = chunks[key, None].read(key, files)
         if file := beside(path, COMMON_FILE):
-            tree[COMMON_ENTRY] = [read_zip(file, files).tree]
-        return Contents(fields(tree.pop(COMMON_ENTRY, [{}])[0]) | tree)
+            common = read_zip(file, files)
+        else:
+            common = Contents(tree.get(COMMON_ENTRY, [{}])[0])
+        tree.pop(COMMON_ENTRY, None)
+        return Contents(fields(common.tree) | tree, common.verify_checksums)
 
 
 def _name(key: Any) -> str | int:

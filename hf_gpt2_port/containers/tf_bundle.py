@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hf_gpt2_port.containers.contents import Contents, torch_dtype, view
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.containers.tf_index import Entry, read_index, slice_key
+from hf_gpt2_port.containers.tf_index import WHOLE_AXIS, Entry, read_index, slice_key
 from hf_gpt2_port.errors import damaged, parsing
 from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.model.tiles import Tile, assembled, covers
@@ -53,8 +53,14 @@ def read_bundle(path: Path, files: SourceFiles) -> Contents:
 
 
 def _assembled(entry: Entry, parts: list[LazyTensor]) -> LazyTensor:
-    starts = (tuple(start for start, _ in extents) for extents in entry.slices)
-    tiles = [Tile(start, part) for start, part in zip(starts, parts, strict=True)]
+    tiles = []
+    for extents, part in zip(entry.slices, parts, strict=True):
+        axes = zip(extents, entry.shape, strict=True)
+        if part.shape != tuple(
+            full if length == WHOLE_AXIS else length for (_, length), full in axes
+        ):
+            raise ValueError("a slice of a variable does not have its recorded shape")
+        tiles.append(Tile(tuple(start for start, _ in extents), part))
     if not covers(entry.shape, tiles) or len({part.dtype for part in parts}) > 1:
         raise ValueError("the slices of a variable do not cover it exactly")
     return assembled(entry.shape, parts[0].dtype, tiles)

@@ -45,11 +45,17 @@ def probe_texts(vocabulary: Vocabulary, *, every_token: bool) -> list[str]:
         return texts[len(TEXTS) :]
     if not vocabulary.trainer_encode:  # SentencePiece spells its special tokens out
         texts.append(f"Some {vocabulary.options.get('eos_token')} more")
-    # These models would look it up whole, where the trainer's library spells it out.
-    model = vocabulary.spec["model"]
-    if vocabulary.trainer_encode and (model.get("ignore_merges") or model["type"] == "Unigram"):
-        return texts
-    return [*texts, placeholder(vocabulary.size)]
+    name = placeholder(vocabulary.size)
+    return texts if _can_look_up(vocabulary, name) else [*texts, name]
+
+
+def _can_look_up(vocabulary: Vocabulary, name: str) -> bool:
+    """Tell whether a placeholder could be found whole, where the trainer would spell it out."""
+    model, splitter = vocabulary.spec["model"], vocabulary.backend.pre_tokenizer
+    if vocabulary.kind == SENTENCE_PIECE and model["type"] == "Unigram":
+        return True
+    is_cut = splitter is not None and len(splitter.pre_tokenize_str(name)) > 1
+    return bool(vocabulary.trainer_encode and model.get("ignore_merges")) and not is_cut
 
 
 def compare_tokenizer(

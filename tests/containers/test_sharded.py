@@ -168,3 +168,9 @@ def test_megatrons_settings_in_a_file_of_their_own(tmp_path):
     saved({"args": {"num_attention_heads": 2}, "checkpoint_version": 3.0}, folder / "common.pt")
     assert hf_gpt2_port.inspect(folder.parent).model["n_head"] == 2
     case.assert_loads_from(folder.parent)
+
+    common = saved(
+        torch.load(folder / "common.pt") | {"rng": [torch.ones(64)]}, folder / "common.pt"
+    )
+    common.write_bytes(common.read_bytes().replace(b"\0\0\x80\x3f" * 64, bytes(256)))
+    assert "common.pt is damaged" in refusal(folder.parent, tmp_path / "out")
