@@ -63,7 +63,9 @@ class Stream:
 
     def _blob(self) -> Blob | None:
         at = self.position
-        start = at + 1 + LONG_VALUES.get(bytes(self.buffer[at : at + 1]), 0)
+        if not (width := LONG_VALUES.get(bytes(self.buffer[at : at + 1]))):
+            return None
+        start = at + 1 + width
         size = int.from_bytes(self.buffer[at + 1 : start], "little")
         if size < SHORTEST_BLOB or start + size > len(self.buffer):
             return None

@@ -9,11 +9,10 @@ import numpy
 import torch
 from torch import Tensor
 
-from hf_gpt2_port.containers.contents import Buffer, Opaque, torch_dtype, view
+from hf_gpt2_port.containers.contents import Buffer, Opaque, require_shape, torch_dtype, view
 from hf_gpt2_port.containers.pickles import Blob, Stream, read_pickle
 from hf_gpt2_port.errors import parsing, unsupported
 from hf_gpt2_port.model.tensors import LazyTensor
-from hf_gpt2_port.plumbing import limits
 
 STORAGE_DTYPES = {
     "FloatStorage": torch.float32,
@@ -141,9 +140,8 @@ class Unpickler:
     def _strided(
         self, storage: Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> LazyTensor | None:
-        limits.enforce(self.path, "axes in one tensor", max(len(shape), len(strides)), limits.AXES)
-        if not all(type(n) is int and 0 <= n < 2**48 for n in (offset, *shape, *strides)):
-            raise ValueError("a tensor has an impossible shape")
+        for numbers in (shape, strides, (offset,)):
+            require_shape(self.path, numbers)
         last = offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
         if 0 not in shape and last >= storage.count:
             raise ValueError("a tensor reaches past the end of its data")

@@ -49,9 +49,10 @@ def with_whole_weights(path: Path, contents: Contents, files: SourceFiles) -> Co
     stored = fields(tree["module"])
     if any(isinstance(tensor, LazyTensor) and tensor.shape == (0,) for tensor in stored.values()):
         with parsing(path, "a ZeRO-3 checkpoint"):
-            models, optimizers = (_ranks(path, tree, part, files) for part in ("model", "optim"))
-            stored = _gathered(path, *([rank.tree for rank in r] for r in (models, optimizers)))
-        checks = [rank.verify_checksums for rank in (*models, *optimizers)]
+            ranks = _ranks(path, tree, files)
+            trees, count = [rank.tree for rank in ranks], tree["dp_world_size"]
+            stored = _gathered(path, trees[:count], trees[count:])
+        checks = [rank.verify_checksums for rank in ranks]
 
     def verify_checksums() -> None:
         for check in filter(None, checks):
@@ -61,15 +62,15 @@ def with_whole_weights(path: Path, contents: Contents, files: SourceFiles) -> Co
     return replace(contents, tree=rest | {"module": stored}, verify_checksums=verify_checksums)
 
 
-def _ranks(path: Path, tree: dict[Any, Any], part: str, files: SourceFiles) -> list[Contents]:
-    """Open one file of each rank, and refuse any that is missing or from another save."""
+def _ranks(path: Path, tree: dict[Any, Any], files: SourceFiles) -> list[Contents]:
+    """Open each rank's model file, then each optimizer's. Refuse a missing or a foreign one."""
     count = tree["dp_world_size"]
     limits.enforce(path, "ranks", count, limits.SLICES)
     for other in sorted(path.parent.iterdir()):
         if (found := RANK_FILE.fullmatch(other.name)) and int(found[1]) >= count:
             raise foreign_rank(other, f"{path.name} is one of only {count} ranks")
     ranks, marks = [], _marks(path, tree)
-    for name in (rank_file(rank, part) for rank in range(count)):
+    for name in (rank_file(rank, part) for part in ("model", "optim") for rank in range(count)):
         file = beside(path, name) or beside(path, f"bf16_{name}")
         if file is None:
             raise CheckpointError(

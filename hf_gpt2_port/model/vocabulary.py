@@ -98,10 +98,10 @@ class Vocabulary:
         """Leave the trainer's encoder only what lies between these tokens, which it lacks."""
         if not ids or (encode := self.trainer_encode) is None:
             return self
-        longest_first = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
+        tokens = f"({any_of(ids)})"
 
         def around(text: str) -> list[int]:
-            parts = re.split(f"({longest_first})", text)
+            parts = re.split(tokens, text)
             return [n for part in parts for n in ([ids[part]] if part in ids else encode(part))]
 
         return replace(self, trainer_encode=around)
@@ -121,6 +121,21 @@ def tokenizer_spec(model: Mapping[str, Any], **parts: Any) -> dict[str, Any]:
 def bpe_model(vocab: Mapping[str, int], merges: list[list[str]], **rest: Any) -> dict[str, Any]:
     """Return tokenizer.json's entry for a BPE model."""
     return {"type": "BPE", **rest, "vocab": vocab, "merges": merges}
+
+
+def replace_stage(regex: str, content: str) -> dict[str, Any]:
+    """Return tokenizer.json's entry for a normaliser or a decoder that replaces each match."""
+    return {"type": "Replace", "pattern": {"Regex": regex}, "content": content}
+
+
+def split_stage(regex: str, behaviour: str, *, invert: bool = False) -> dict[str, Any]:
+    """Return tokenizer.json's entry for a pre-tokenizer that splits at each match."""
+    return {"type": "Split", "pattern": {"Regex": regex}, "behavior": behaviour, "invert": invert}
+
+
+def any_of(tokens: Iterable[str]) -> str:
+    """Return a regex for these tokens, which matches the longest that it can."""
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
 
 
 def roles_by_name(special: Iterable[str]) -> dict[str, str]:

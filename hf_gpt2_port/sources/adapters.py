@@ -6,9 +6,8 @@ from dataclasses import replace
 from hf_gpt2_port.errors import MERGE_IT, CheckpointError, UsageError, grouped
 from hf_gpt2_port.formats.toolkit.format import Format
 from hf_gpt2_port.formats.toolkit.layout import BLOCK_MATRICES
-from hf_gpt2_port.formats.toolkit.lora import Place, Places, with_factors
-from hf_gpt2_port.formats.toolkit.lora_names import adapted_layers
-from hf_gpt2_port.formats.toolkit.peft_config import read_peft_config
+from hf_gpt2_port.formats.toolkit.lora import CHECK_THE_BASE, Place, Places, with_factors
+from hf_gpt2_port.formats.toolkit.peft_config import PeftConfig, read_peft_config
 from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.model.checkpoint import EMBEDDING, HEADS, LM_HEAD, SCORE, Draft
 from hf_gpt2_port.model.tensors import FLOAT_DTYPES, LazyTensor, join
@@ -25,7 +24,7 @@ CONVERT_BASE_FIRST = (
 
 def is_adapter(source: Source) -> bool:
     """Tell whether a source is an adapter alone: most layers that it adapts are not in it."""
-    layers = adapted_layers(source.renamed)
+    layers = source.lora_layers
     own = sum(f"{layer}.weight" in source.tensors for layer in layers)
     is_named_so = source.path is not None and is_adapter_file(source.path)
     return is_named_so or (2 * own < len(layers) and not claimants(source))
@@ -33,8 +32,8 @@ def is_adapter(source: Source) -> bool:
 
 def with_adapter(draft: Draft, adapter: Source, format: Format | None) -> Draft:
     """Replace the tensors that an adapter has trained whole, and fold in its LoRA matrices."""
-    read_peft_config(adapter)  # first, since it names what another kind of adapter is
-    layers = adapted_layers(adapter.renamed)
+    config = read_peft_config(adapter)  # first, since it names what another kind of adapter is
+    layers = adapter.lora_layers
     if not layers or not is_adapter(adapter):
         found = "a whole model" if layers else "no LoRA matrices"
         raise CheckpointError(
@@ -50,7 +49,7 @@ def with_adapter(draft: Draft, adapter: Source, format: Format | None) -> Draft:
     whole = places.find(adapter.origin, list(adapter.tensors))
     adapted = places.find(adapter.origin, [f"{layer}.weight" for layer in sorted(layers)])
     _require_same_meaning(draft, adapter, whole, adapted)
-    draft = with_factors(_with_replacements(draft, adapter, whole), adapter, format)
+    draft = with_factors(_with_replacements(draft, adapter, whole, config), adapter, format)
     return noting_the_rest(replace(draft, proof=None), adapter)  # what was run is only the base
 
 
@@ -70,13 +69,14 @@ def _require_same_meaning(
         )
 
 
-def _with_replacements(draft: Draft, adapter: Source, places: dict[str, Place]) -> Draft:
+def _with_replacements(
+    draft: Draft, adapter: Source, places: dict[str, Place], config: PeftConfig | None
+) -> Draft:
     if not places:
         return draft
-    tensors, config = dict(draft.tensors), read_peft_config(adapter)
-    is_tied = tied(draft).head_name == EMBEDDING
-    names = {place.name: key for key, place in places.items()}
-    if is_tied and (pair := [name for name in (EMBEDDING, LM_HEAD) if name in names]):
+    tensors, names = dict(draft.tensors), {place.name: key for key, place in places.items()}
+    pair = [name for name in (EMBEDDING, LM_HEAD) if name in names]
+    if pair and tied(draft).head_name == EMBEDDING:
         # peft loads all but a module's own copy into the one tensor that the two share.
         shared = [names[n] for n in pair if not (config and config.is_own_copy(names[n]))]
         both = adapter.tensors[shared[-1]] if shared else tensors[EMBEDDING]
@@ -104,7 +104,7 @@ def _replaced(
     if new.shape != (*rows, length) or 0 in new.shape or new.dtype not in FLOAT_DTYPES:
         raise CheckpointError(
             f"In {adapter.origin}, {key} {list(new.shape)} does not fit {draft.origin}.",
-            "Check that this is the base that it was trained on.",
+            CHECK_THE_BASE,
         )
     parts = (old.narrowed(-1, n * length, length) for n in range(place.parts))
     return join([new if n == place.part else part for n, part in enumerate(parts)], -1)

@@ -10,7 +10,6 @@ from hf_gpt2_port.errors import ANY_MODEL, UsageError, grouped, some
 from hf_gpt2_port.formats import plugins
 from hf_gpt2_port.formats.toolkit.format import Format
 from hf_gpt2_port.formats.toolkit.lora import with_factors
-from hf_gpt2_port.formats.toolkit.lora_names import adapted_layers
 from hf_gpt2_port.formats.toolkit.module_attributes import apply_module_attributes, module_records
 from hf_gpt2_port.formats.toolkit.records import asking_about_the_rest, honour, require_stock
 from hf_gpt2_port.formats.toolkit.settings import (
@@ -72,7 +71,7 @@ def _with_settings(source: Source, format: Format) -> Draft:
 
 
 def _with_own_lora(draft: Draft, source: Source, format: Format) -> Draft:
-    if adapted_layers(source.renamed):
+    if source.lora_layers:
         return with_factors(draft, source, format)
     if source.options.get("lora_scale") is not None and not source.options.get("adapter"):
         raise UsageError(f"{draft.origin} has no LoRA adapters. Leave out --lora-scale.")

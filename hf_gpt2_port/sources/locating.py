@@ -189,9 +189,9 @@ def _is_readable(path: Path) -> bool:
 
 
 def _is_model(path: Path, files: SourceFiles, options: ReadOptions) -> bool:
-    if not path.is_file() or sniff(path) in (None, Kind.TAR):
+    if not path.is_file() or (kind := sniff(path)) in (None, Kind.TAR):
         return False
-    if sniff(path) is Kind.PICKLE and b"torch" not in map_file(path)[: 2**16]:  # data, and slow
+    if kind is Kind.PICKLE and b"torch" not in map_file(path)[: 2**16]:  # data, and slow
         return False
     trial = SourceFiles(files.scratch)  # what is merely looked at is no part of the source
     try:

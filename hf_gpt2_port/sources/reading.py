@@ -12,7 +12,6 @@ from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import NetworkError, UsageError, some
 from hf_gpt2_port.formats.registry import named
 from hf_gpt2_port.formats.toolkit.format import Format
-from hf_gpt2_port.formats.toolkit.lora_names import adapted_layers
 from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.live.state import mapping_state, module_state
 from hf_gpt2_port.model.activations import GELU_FORMS
@@ -107,7 +106,7 @@ def _read(base: Opened, adapter: Opened | None) -> Draft:
         draft = with_adapter(draft, adapter.source, format)
         if has_tokenizer_files(adapter.source):  # fine-tuning may have added tokens
             holder, format, top = adapter.source, named("transformers"), None
-    elif base.found and not adapted_layers(source.renamed):
+    elif base.found and not source.lora_layers:
         draft = asking_about_adapters(draft, base.found, source)
     draft = with_tokenizer(draft, holder, format, top)
     if others := [

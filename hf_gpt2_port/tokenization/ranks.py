@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tokenizers.pre_tokenizers import ByteLevel
 
-from hf_gpt2_port.model.vocabulary import Vocabulary
+from hf_gpt2_port.model.vocabulary import Vocabulary, split_stage
 from hf_gpt2_port.tokenization.byte_level import STAGE, byte_level_bpe
 
 # GPT-2's pattern as OpenAI wrote it, and as tiktoken has written it since.
@@ -31,12 +31,7 @@ def ranked_bpe(ranks: Mapping[bytes, int], special: Mapping[str, int], pattern: 
     vocabulary = byte_level_bpe("ranks", {**tokens, **special}, merges, list(special))
     if pattern in GPT2_PATTERNS and len(merges) == len(pairs):
         return vocabulary
-    split = {
-        "type": "Split",
-        "pattern": {"Regex": in_dialect(pattern)},
-        "behavior": "Removed",
-        "invert": True,
-    }
+    split = split_stage(in_dialect(pattern), "Removed", invert=True)
     spec = {
         **vocabulary.spec,
         "pre_tokenizer": {

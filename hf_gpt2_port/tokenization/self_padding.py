@@ -11,7 +11,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from hf_gpt2_port.model.vocabulary import END_OF_TEXT, IMPOSSIBLE_TOKEN, Vocabulary, added_token
+from hf_gpt2_port.model.vocabulary import (
+    END_OF_TEXT,
+    IMPOSSIBLE_TOKEN,
+    Vocabulary,
+    added_token,
+    replace_stage,
+)
 
 # transformers reads the last position that is not the pad token, and Trainer takes that from the
 # tokenizer. So IMPOSSIBLE_TOKEN becomes the pad token, under a name that is not also a letter.
@@ -34,11 +40,7 @@ def padding_itself(vocabulary: Vocabulary, length: int, context: int) -> Vocabul
     exempt = "".join(rf"(?<!\A{re.escape(token['content'])})" for token in added)
     pad = added_token(PAD_TOKEN, vocabulary.ids[IMPOSSIBLE_TOKEN], special=True)
     spec["added_tokens"] = [pad, *added]
-    spec["normalizer"] = {
-        "type": "Replace",
-        "pattern": {"Regex": rf"{exempt}\z"},
-        "content": END_OF_TEXT * (context + 1),
-    }
+    spec["normalizer"] = replace_stage(rf"{exempt}\z", END_OF_TEXT * (context + 1))
     options = {**vocabulary.options, **OPTIONS, "model_max_length": length}
     return replace(vocabulary, kind="BPE", spec=spec, options=options)
 

@@ -22,11 +22,11 @@ from hf_gpt2_port.model.vocabulary import (
     tokenizer_spec,
 )
 from hf_gpt2_port.plumbing import limits
-from hf_gpt2_port.tokenization.word_marks import END_OF_LINE, END_OF_TEXT, stages
+from hf_gpt2_port.tokenization.word_marks import END_OF_TEXT, stages
 
-# The types of pieces and of models, as sentencepiece_model.proto numbers them.
+END_OF_LINE = "<endofline>"
+# The types of pieces, as sentencepiece_model.proto numbers them.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
-UNIGRAM, BPE, WORD, CHAR = range(1, 5)
 Piece = tuple[str, float, int]
 
 
@@ -58,9 +58,9 @@ def read_sentencepiece(path: Path, files: SourceFiles) -> Vocabulary:
     limits.enforce(path, "user-defined symbols", len(symbols), limits.SYMBOLS)
     with parsing(path, "a SentencePiece model"):
         spec = tokenizer_spec(
-            _model(model.trainer_spec, pieces, processor.unk_id()),
+            _model(model.trainer_spec, pieces, ids, processor.unk_id()),
             added_tokens=[added_token(mark, ids[mark], special=mark != "\n") for mark in marks],
-            **stages(model, symbols),
+            **stages(model, symbols, by_line=by_line),
         )
 
     def encode(text: str) -> list[int]:
@@ -73,8 +73,8 @@ def read_sentencepiece(path: Path, files: SourceFiles) -> Vocabulary:
 def _require_supported(path: Path, model: Any, pieces: list[Piece]) -> None:
     trainer = model.trainer_spec
     unusual = {
-        "whole words as its pieces": trainer.model_type == WORD,
-        "merges that are switched off": trainer.model_type != UNIGRAM
+        "whole words as its pieces": trainer.model_type == trainer.WORD,
+        "merges that are switched off": trainer.model_type != trainer.UNIGRAM
         and any(kind == UNUSED for *_, kind in pieces),
         "spaces that it leaves unmarked": not model.normalizer_spec.escape_whitespaces,
     }
@@ -91,8 +91,8 @@ def _roles(processor: SentencePieceProcessor, pieces: list[str]) -> dict[str, st
     return roles
 
 
-def _model(trainer: Any, pieces: list[Piece], unknown: int) -> dict[str, Any]:
-    if trainer.model_type == UNIGRAM:
+def _model(trainer: Any, pieces: list[Piece], ids: dict[str, int], unknown: int) -> dict[str, Any]:
+    if trainer.model_type == trainer.UNIGRAM:
         scored = [[piece, _score(piece, score, kind)] for piece, score, kind in pieces]
         return {
             "type": "Unigram",
@@ -101,7 +101,7 @@ def _model(trainer: Any, pieces: list[Piece], unknown: int) -> dict[str, Any]:
             "byte_fallback": trainer.byte_fallback,
         }
     return bpe_model(
-        {piece: number for number, (piece, *_) in enumerate(pieces)},
+        ids,
         _merges({piece: score for piece, score, kind in pieces if kind == NORMAL}),
         unk_token=pieces[unknown][0],
         fuse_unk=True,

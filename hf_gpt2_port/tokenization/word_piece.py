@@ -13,6 +13,7 @@ from hf_gpt2_port.model.vocabulary import (
     Vocabulary,
     added_token,
     require_token_ids,
+    split_stage,
     tokenizer_spec,
 )
 
@@ -47,8 +48,7 @@ def read_word_piece(path: Path, files: SourceFiles, config: Mapping[str, Any]) -
 
 def _isolating_digits(vocabulary: Vocabulary) -> Vocabulary:
     digits = "".join(filter(str.isdigit, map(chr, range(sys.maxunicode))))
-    split = {"pattern": {"Regex": f"[{digits}]"}, "behavior": "Isolated", "invert": False}
-    steps = [vocabulary.spec["pre_tokenizer"], {"type": "Split", **split}]
+    steps = [vocabulary.spec["pre_tokenizer"], split_stage(f"[{digits}]", "Isolated")]
     spec = {**vocabulary.spec, "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
     return replace(vocabulary, spec=spec)
 

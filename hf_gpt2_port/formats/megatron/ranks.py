@@ -82,10 +82,9 @@ def _counts(source: Source) -> tuple[int, int]:
     if not args:
         folder = (source.path or Path()).absolute().parent
         names = (p.name for p in folder.parent.iterdir()) if RANK.fullmatch(folder.name) else ()
-        seen = [found for found in map(RANK.fullmatch, names) if found]
-        return 1 + max((int(f[1]) for f in seen), default=0), 1 + max(
-            (int(f[2] or 0) for f in seen), default=0
-        )
+        seen = [(int(f[1]), int(f[2] or 0)) for f in map(RANK.fullmatch, names) if f] or [(0, 0)]
+        last_rank, last_stage = map(max, zip(*seen, strict=True))
+        return last_rank + 1, last_stage + 1
     tensor, pipeline = "tensor_model_parallel_size", "pipeline_model_parallel_size"
     return (
         whole_number(where, tensor, args.get(tensor, args.get("model_parallel_size", 1))) or 1,

@@ -17,6 +17,7 @@ from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.plumbing.memory import allocate
 from hf_gpt2_port.transforms.folds import with_lora
 
+CHECK_THE_BASE = "Check that this is the base that it was trained on."
 QUERY_AND_VALUE = (
     "the two adapters of each c_attn are the query's and the value's, as in loralib's example"
 )
@@ -59,7 +60,7 @@ class Places:
         if lost := [key for key in keys if key not in found]:
             raise CheckpointError(
                 f"The adapter in {origin} has tensors with no place in the model: {grouped(lost)}.",
-                f"Check that this is the base that it was trained on. If it is: {MERGE_IT}",
+                f"{CHECK_THE_BASE} If it is: {MERGE_IT}",
             )
         return found
 
@@ -138,7 +139,7 @@ def _updates(
                     f"In {origin}, the adapter of {key} has the shapes {list(factors.down.shape)} "
                     f"and {list(factors.up.shape)}, but in {draft.origin} that matrix has "
                     f"{inputs} inputs and {out // place.parts} outputs.",
-                    "Check that this is the base that it was trained on.",
+                    CHECK_THE_BASE,
                 )
         parts.setdefault(place.name, {}).update(split)
     return {

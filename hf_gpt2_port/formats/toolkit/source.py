@@ -14,7 +14,7 @@ from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.containers.state_dicts import StateDict
 from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.formats.toolkit.layout import Layout, best_fit
-from hf_gpt2_port.formats.toolkit.lora_names import without_factors
+from hf_gpt2_port.formats.toolkit.lora_names import adapted_layers, without_factors
 from hf_gpt2_port.formats.toolkit.records import Record, Schema
 from hf_gpt2_port.live.state import MODULE, STATE_DICT
 from hf_gpt2_port.model.tensors import LazyTensor
@@ -62,6 +62,11 @@ class Source:
         return without_factors(self.renamed)
 
     @cached_property
+    def lora_layers(self) -> set[str]:
+        """The layers that have any part of a LoRA adapter."""
+        return adapted_layers(self.renamed)
+
+    @cached_property
     def renamed(self) -> dict[str, LazyTensor]:
         """The tensors by their names after --rename, less those that it renames to nothing."""
         tensors: dict[str, LazyTensor] = {}
@@ -96,12 +101,12 @@ class Source:
         configs = (fields(fields(module).get("config")) for module in self.state.modules.values())
         return next(filter(None, configs), {})
 
-    @property
+    @cached_property
     def folders(self) -> list[Path]:
         """The file's real folder and, if it is a link, that of the file that it leads to."""
         return homes(self.path) if self.path else []
 
-    @property
+    @cached_property
     def above(self) -> list[Path]:
         """The run's folder, if the weights are in one that is made for a step or for ranks."""
         return [
