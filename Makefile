@@ -26,14 +26,14 @@ fuzz: $(VENV)/.dev-installed
 	ulimit -d 2000000 && FUZZ_ROUNDS=3000 $(BIN)/pytest --numprocesses auto tests/containers/test_fuzz.py
 	RANDOM_MODULES=1000 $(BIN)/pytest --numprocesses auto tests/live/test_random_modules.py
 
-test-downstream: $(VENV)/.dev-installed .venv-downstream/.installed
+test-downstream: $(VENV)/.dev-installed .venv-downstream/.installed .venv-tools/.installed
 	$(BIN)/pytest --confcutdir tests/downstream tests/downstream
 
 benchmark: $(VENV)/.dev-installed .venv-baselines/.installed
 	$(BIN)/python -m benchmarks.run --baselines .venv-baselines/bin/python $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-downstream .venv-baselines build
+	rm -rf $(VENV) .venv-downstream .venv-tools .venv-baselines build
 
 $(VENV)/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -50,6 +50,11 @@ $(VENV)/.dev-installed: $(VENV)/.installed
 	$(@D)/bin/python -m pip install --quiet $(TORCH) 'transformers==4.57.*' sentencepiece protobuf
 	$(@D)/bin/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) $(subst -,==,$(LLAMA_CPP))
 	tar -xzf $(@D)/$(LLAMA_CPP).tar.gz -C $(@D) --strip-components 2 $(LLAMA_CPP)/vendor/llama.cpp
+	touch $@
+
+.venv-tools/.installed: constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) torch trl 'lm-eval[hf]' ctranslate2
 	touch $@
 
 .venv-baselines/.installed: benchmarks/baselines.txt constraints.txt

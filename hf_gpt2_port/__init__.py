@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from hf_gpt2_port.errors import (
     CheckpointError,
+    IncompleteRunError,
     MissingSettingError,
     NetworkError,
     OutputError,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from hf_gpt2_port.operations.inspect import inspect
     from hf_gpt2_port.operations.load import load
     from hf_gpt2_port.operations.push import push
+    from hf_gpt2_port.operations.score import score
     from hf_gpt2_port.operations.verify import verify
     from hf_gpt2_port.report import Report
     from hf_gpt2_port.tutorial.loading import load_weights_into_gpt
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckpointError",
     "GPTModel",
+    "IncompleteRunError",
     "MissingSettingError",
     "NetworkError",
     "OutputError",
@@ -43,6 +46,7 @@ __all__ = [
     "load",
     "load_weights_into_gpt",
     "push",
+    "score",
     "verify",
 ]
 
@@ -57,6 +61,7 @@ _MODULES = {
     "load": "operations.load",
     "load_weights_into_gpt": "tutorial.loading",
     "push": "operations.push",
+    "score": "operations.score",
     "verify": "operations.verify",
 }
 

@@ -4,6 +4,7 @@ import errno
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EIO, errno.EMFILE)
 # The gaps in RUN_IT, which a session fills in as far as it can.
@@ -59,6 +60,14 @@ class VerificationError(PortError):
     def __init__(self, headline: str, problems: Sequence[str] = ()) -> None:
         super().__init__("\n  - ".join([headline, *problems]))
         self.problems = list(problems)
+
+
+class IncompleteRunError(PortError):
+    """Some checkpoints of a run were not converted. `run` has what became of each."""
+
+    def __init__(self, finding: str, run: Any = None) -> None:
+        super().__init__(finding)
+        self.run = run
 
 
 def ask(questions: Mapping[str, str]) -> None:

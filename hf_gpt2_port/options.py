@@ -28,6 +28,7 @@ ANSWERS = (
     "tokenizer",
     "context",
     "split_pattern",
+    "end_token",
 )
 # No more than this is in memory at once.
 DEFAULT_SHARD_SIZE = "500MB"
@@ -89,6 +90,12 @@ def _is_module(value: object) -> bool:
     return isinstance(value, nn.Module)
 
 
+def _is_device(value: object) -> bool:
+    from torch import device
+
+    return isinstance(value, str | device)
+
+
 def _is_source(value: object) -> bool:
     from torch import Tensor
 
@@ -132,6 +139,10 @@ FUNCTION = ValueKind("a function of the module and the ids", callable)
 ADAPTER = ValueKind("a path, hf:org/name or False", lambda v: v is False or ADDRESS.accepts(v))
 DTYPE = ValueKind(
     f"one of {', '.join(DTYPES)}", lambda v: str(v).removeprefix("torch.") in DTYPES, choices=DTYPES
+)
+DEVICE = ValueKind("a device, such as cpu or cuda:1", _is_device)
+DEVICE_MAP = ValueKind(
+    "auto, a device or a dict of devices", lambda v: isinstance(v, dict | int) or _is_device(v)
 )
 LocalPath = Annotated[PathLike, PATH]
 AnySource = Annotated["PathLike | torch.nn.Module | Mapping[str, Any]", SOURCE]
@@ -205,6 +216,19 @@ class ReadOptions(CodeOptions, DownloadOptions, total=False):
     ]
 
 
+class DataOptions(TypedDict, total=False):
+    """The data to measure a loss on."""
+
+    text: Annotated[PathLike | None, PATH, Flag("FILE", "measure the loss on this UTF-8 text")]
+    tokens: Annotated[PathLike | None, PATH, Flag("FILE", "or on these ids: a .bin or .npy file")]
+    max_tokens: Annotated[Count, Flag("N", "how much of a large file to sample")]
+    device: Annotated["str | torch.device | None", DEVICE, Flag("NAME", "default: a GPU, if any")]
+
+
+class ScoreOptions(ReadOptions, DataOptions, total=False):
+    """The options of `score`."""
+
+
 class CastOptions(ReadOptions, total=False):
     """How the weights are stored."""
 
@@ -222,10 +246,22 @@ class ModelOptions(CastOptions, total=False):
         Flag("N", "pad the vocabulary to N rows"),
         NoFlag("do not pad transformer-lm's to 50,257"),
     ]
+    end_token: Annotated[
+        bool | None,
+        SWITCH,
+        Flag(None, "give a character model an end token, even if that unties its head"),
+        NoFlag("give it none"),
+    ]
     labels: Annotated[
         Sequence[str] | None, NAMES, Flag("NAME", "a classifier's labels in order: ham,spam")
     ]
     padded_length: Annotated[Count, Flag("N", "what a classifier's texts were padded to")]
+
+
+class LoadOptions(ModelOptions, total=False):
+    """The options of `load`."""
+
+    device_map: Annotated["str | int | torch.device | dict[str, Any] | None", DEVICE_MAP]
 
 
 class CardOptions(TypedDict, total=False):
@@ -258,7 +294,9 @@ class ExportOptions(CastOptions, total=False):
     overwrite: Annotated[Switch, Flag(None, "replace an earlier output of this tool")]
 
 
-class ConvertOptions(ModelOptions, ExportOptions, CardOptions, UploadOptions, total=False):
+class ConvertOptions(
+    ModelOptions, ExportOptions, DataOptions, CardOptions, UploadOptions, total=False
+):
     """The options of `convert`."""
 
     max_shard_size: Annotated[

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 WIDTH = 100
@@ -11,7 +11,7 @@ TRACED = "traced"  # the format of a model that was read with no use of its name
 # The fields that conversion.json keeps, and that are published with the model.
 RECORDED = (
     *("format", "model", "tokenizer", "steps", "dropped", "assumptions", "limits"),
-    *("source_files", "verification", "exported_to", "answers"),
+    *("source_files", "verification", "exported_to", "answers", "training"),
 )
 # These may hold local paths or the user's text, so only the caller gets them.
 LOCAL = ("source", "output", "files", "usage", "sample", "needs", "notices", "url")
@@ -22,14 +22,29 @@ CHECKS = {
     "module_log_prob_error": "stock transformers is within {:.1e} of the module's own forward pass",
     "padding_probability": "the padding takes at most {:.1e} of the probability",
     "tokenizer_texts": "AutoTokenizer gives the expected ids on {} texts",
-    "copy_loss": "loss {:.2f} on repeated random tokens (near 0 if it copies; small models cannot)",
     "cast_error": "the cast moves log-probabilities by up to {:.1e}",
     "gelu_error": "the trainer's other GELU form moves log-probabilities by up to {:.1e}",
+    "validation_loss": (
+        "validation loss {:.3f} on {validation_tokens:,} tokens, against the trainer's "
+        "{recorded_loss:.3f} (noise {validation_noise:.3f})"
+    ),
+    "arrangements_tried": "none of {} other arrangements of attention's weights is clearly better",
 }
 
 
-@dataclass(frozen=True)
-class Report:
+class Result:
+    """What an operation returns: a dataclass that shows as its summary, in a notebook too."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what --json prints."""
+        return asdict(self)  # type: ignore[call-overload, no-any-return]
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Result):
     """What an operation returns. `str` gives the summary that the command prints."""
 
     format: str
@@ -44,6 +59,8 @@ class Report:
     exported_to: str | None = None
     # The options that settled what the source left open, for `verify` to read it the same way.
     answers: dict[str, Any] = field(default_factory=dict)
+    # The step and the losses that the trainer recorded.
+    training: dict[str, float] = field(default_factory=dict)
     source: str | None = None
     output: str | None = None
     files: list[str] = field(default_factory=list)
@@ -67,6 +84,7 @@ class Report:
         found = "a model of its own" if self.format == TRACED else self.format
         sections = {
             "Found": [f"{found} in {self.source}", *model_in_words(self.model)],
+            "Trained": training_in_words(self.training),
             "Read": [", ".join(names)] if names else [],
             "Tokenizer": [tokenizer_in_words(self.tokenizer) + hint],
             "Did": self.steps,
@@ -101,7 +119,28 @@ def model_in_words(model: Mapping[str, Any]) -> list[str]:
 
 def checks_in_words(measured: Mapping[str, float]) -> list[str]:
     """Describe each measurement in a report's `verification`."""
-    return [words.format(measured[key]) for key, words in CHECKS.items() if key in measured]
+    found = [
+        text.format(measured[key], **measured) for key, text in CHECKS.items() if key in measured
+    ]
+    return (
+        [*found, f"on the data given, {loss_in_words(measured)}"] if "loss" in measured else found
+    )
+
+
+def loss_in_words(measured: Mapping[str, Any]) -> str:
+    """Describe a loss, with its standard error if it is a sample's."""
+    error = measured.get("loss_error")
+    return (
+        f"loss {measured['loss']:.4f}{f' +/- {error:.4f}' if error else ''}, "
+        f"perplexity {measured['perplexity']:,.2f}, on {measured['tokens']:,} tokens"
+        + ("" if error is None else " sampled evenly")
+    )
+
+
+def training_in_words(recorded: Mapping[str, float]) -> list[str]:
+    """Describe a report's `training` in one line, or in none if nothing was recorded."""
+    numbers = (f"{k} {n:.4f}" if "loss" in k else f"{k} {n:,}" for k, n in recorded.items())
+    return [", ".join(numbers)] if recorded else []
 
 
 def table(sections: Mapping[str, Sequence[str]]) -> str:

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +28,7 @@ def test_python_examples_run(page, hub, mirror, tmp_path, monkeypatch, capsys):
     hub.put("openai-community/gpt2", files | gpt2_sized_tokenizer())
     monkeypatch.chdir(tmp_path)
     shutil.copytree(CASES["transformer-lm"].folder, "run")
+    Path("valid.txt").write_text("To be, or not to be, that is the question.")
     if page.name != "README.md":
         hf_gpt2_port.convert("run", "out")
     names = {}
@@ -50,6 +52,7 @@ def test_commands_in_the_docs_parse():
         "convert",
         "inspect",
         "verify",
+        "score",
         "download",
         "export",
         "push",

@@ -16,6 +16,7 @@ CALLS = {
     hf_gpt2_port.export: {"source": SOURCE, "output": "out", "to": "scratch"},
     hf_gpt2_port.inspect: {"source": SOURCE},
     hf_gpt2_port.load: {"source": SOURCE},
+    hf_gpt2_port.score: {"source": SOURCE},
     hf_gpt2_port.verify: {"source": SOURCE, "folder": "out"},
     hf_gpt2_port.push: {"folder": "out", "repo_id": "account/model"},
     hf_gpt2_port.download_and_load_gpt2: {"model_size": "124M", "models_dir": "models"},
@@ -64,7 +65,7 @@ def test_a_wrong_or_missing_keyword_is_a_usage_error(function):
     ids=str,
 )
 def test_a_likely_slip_names_its_option(options):
-    with pytest.raises(UsageError, match=f"{next(iter(options)).replace('_', '-')} must be"):
+    with pytest.raises(UsageError, match=f"{next(iter(options))}=? must be"):
         hf_gpt2_port.convert(SOURCE, "out", **options)
 
 

@@ -10,9 +10,10 @@ from typing import Any, NoReturn, TextIO
 import hf_gpt2_port
 from hf_gpt2_port.cli.parser import build_parser
 from hf_gpt2_port.cli.process import take_over_process
-from hf_gpt2_port.errors import PortError, VerificationError
+from hf_gpt2_port.errors import IncompleteRunError, PortError, VerificationError
 from hf_gpt2_port.plumbing import conversion_json
 from hf_gpt2_port.plumbing.paths import stamp, user_path
+from hf_gpt2_port.plumbing.spelling import keeping_flags
 
 INTERRUPTED = 130
 
@@ -54,7 +55,13 @@ def _identity(output: str | None) -> object:
 
 def _answer(command: str, options: dict[str, Any], as_json: bool) -> int:
     try:
-        result = _call(command, options)
+        with keeping_flags():
+            result = _call(command, options)
+    except IncompleteRunError as error:
+        failure = {"ok": False, "error": str(error), "problems": [], **error.run.to_dict()}
+        _print(f"error: {error}", sys.stderr)
+        _print(json.dumps(failure, indent=2) if as_json else str(error.run))
+        return 1
     except PortError as error:
         is_answer = command == "verify" and isinstance(error, VerificationError)
         if as_json:

@@ -9,11 +9,13 @@ from hf_gpt2_port.options import (
     CardOptions,
     CodeOptions,
     ConvertOptions,
+    DataOptions,
     DownloadOptions,
     ExportOptions,
     ModelOptions,
     PushOptions,
     ReadOptions,
+    ScoreOptions,
     UploadOptions,
 )
 from hf_gpt2_port.plumbing.arguments import NoFlag, flag_name
@@ -24,7 +26,9 @@ EXAMPLES = """examples:
   gpt2-port convert -i run/ -o out/
   gpt2-port convert -i openai:124M -o gpt2/ --prompt "Hello"
   gpt2-port convert -i model.pth -o out/ --model 'gpt.py:GPT()' --characters input.txt
+  gpt2-port convert -i run/ -o steps/ --all --text valid.txt
   gpt2-port verify -i run/ out/
+  gpt2-port score -i run/ --tokens val.bin
   gpt2-port export -i hf:openai-community/gpt2 --to nanogpt -o out-gpt2/
   gpt2-port push out/ me/my-gpt2"""
 # In --help, an option is listed with the first of these that has it.
@@ -32,6 +36,7 @@ GROUPS = {
     CodeOptions: "your own model class",
     DownloadOptions: "downloading",
     ReadOptions: "what the checkpoint may not say",
+    DataOptions: "the loss on your data",
     ModelOptions: "the result",
     CardOptions: "the model card",
     UploadOptions: "uploading",
@@ -64,9 +69,10 @@ def build_parser() -> ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, add_arguments, options in (
-        ("convert", "any checkpoint to a verified Hugging Face folder", _in_out, ConvertOptions),
+        ("convert", "any checkpoint to a verified Hugging Face folder", _convert, ConvertOptions),
         ("inspect", "what a checkpoint is, and what convert would ask for", _inspect, ReadOptions),
         ("verify", "check a folder, made by any tool, against a checkpoint", _verify, ReadOptions),
+        ("score", "a checkpoint's loss on your text or tokens", _input, ScoreOptions),
         ("download", "OpenAI's original files", _download, DownloadOptions),
         ("export", "any checkpoint to a trainer's format", _export, ExportOptions),
         ("push", "upload a converted folder to the Hub", _push, PushOptions),
@@ -95,8 +101,18 @@ def _add_options(parser: ArgumentParser, declared: Mapping[str, Any]) -> None:
                 add(flag_name(name), **kind.parsing, **flag.parsing, **choices)
 
 
+def _convert(parser: ArgumentParser) -> None:
+    _in_out(parser)
+    each = "every checkpoint of the run, each to its own subfolder of OUT"
+    parser.add_argument("--all", action="store_true", help=each)
+
+
 def _inspect(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="CKPT", help=SOURCE_HELP)
+    either = parser.add_mutually_exclusive_group(required=True)
+    either.add_argument("source", metavar="CKPT", nargs="?", help=SOURCE_HELP)
+    either.add_argument(
+        "-i", "--input", dest="source", metavar="CKPT", action=_Once, help="the same"
+    )
 
 
 def _verify(parser: ArgumentParser) -> None:

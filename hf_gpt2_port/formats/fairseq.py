@@ -22,7 +22,9 @@ from hf_gpt2_port.formats.toolkit import (
 )
 from hf_gpt2_port.formats.toolkit.accounting import import_tensors
 from hf_gpt2_port.formats.toolkit.settings import asking_for_activation, whole_number
+from hf_gpt2_port.formats.toolkit.training import training_numbers
 from hf_gpt2_port.model.checkpoint import EMBEDDING
+from hf_gpt2_port.model.training import Training
 from hf_gpt2_port.plumbing import limits
 from hf_gpt2_port.transforms.folds import with_scaled_embedding
 
@@ -109,6 +111,12 @@ def _read(source: Source) -> Draft:
     return asking_for_activation(draft, f"{source.origin} does not record its activation_fn.")
 
 
+def _training(source: Source, draft: Draft) -> Training:
+    history = source.state.beside.get("optimizer_history")
+    latest = fields(history[-1]) if isinstance(history, list) and history else {}
+    return Training(training_numbers(latest))  # its losses are in bits, so they would mislead
+
+
 def _context(source: Source, settings: dict[Any, Any]) -> int:
     recorded = settings.get("max_target_positions") or settings.get("tokens_per_sample")
     context = whole_number(source.origin, "max_target_positions", recorded or DEFAULT_CONTEXT)
@@ -137,6 +145,7 @@ FORMAT = Format(
     records=_records,
     assumes_gpt2_tokenizer=never,
     takes_lora=False,
+    training=_training,
     run_files=RunFiles(
         "fairseq",
         [r"checkpoint_last\.pt", r"checkpoint_best\.pt", r"checkpoint(_\d+_)?(?P<step>\d+)\.pt"],

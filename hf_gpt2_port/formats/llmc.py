@@ -1,5 +1,6 @@
 """karpathy/llm.c: a header of 256 integers, then raw values with no names."""
 
+import re
 import shlex
 import struct
 from dataclasses import replace
@@ -13,14 +14,17 @@ from hf_gpt2_port.errors import UsageError, damaged, parsing, unsupported
 from hf_gpt2_port.formats.toolkit import TRANSPOSE, Export, Format, Layout, RunFiles, Source
 from hf_gpt2_port.formats.toolkit.accounting import import_tensors
 from hf_gpt2_port.formats.toolkit.settings import with_head_count
+from hf_gpt2_port.formats.toolkit.training import log_text
 from hf_gpt2_port.model.checkpoint import EMBEDDING, Checkpoint, Draft, Sizes
 from hf_gpt2_port.model.tensors import LazyTensor, join, raw_bytes
+from hf_gpt2_port.model.training import Training
 from hf_gpt2_port.plumbing import limits, progress
 
 HEADER = struct.Struct("<8i992x")
 VERSIONS = {1: torch.float32, 3: torch.float32, 5: torch.bfloat16}
 WRITTEN_VERSIONS = {torch.float32: 3, torch.bfloat16: 5}
 ROW_MULTIPLE = 128
+SAVED_AS = r"model_(?P<step>\d{8})\.bin"
 LAYOUT = Layout([], [TRANSPOSE])
 
 
@@ -67,6 +71,14 @@ def _read(source: Source) -> Draft:
     return draft
 
 
+def _training(source: Source, draft: Draft) -> Training:
+    """Find this step's validation loss in the log. Nothing records where its data is."""
+    name = re.fullmatch(SAVED_AS, source.path.name) if source.path else None
+    line = rf"(?m)^s:{int(name['step'])} tel:(\d{{1,4}}\.\d+)$" if name else None
+    losses = re.findall(line, log_text(source.beside("main.log"))) if line else []
+    return Training({"val_loss": float(losses[-1])} if losses else {})
+
+
 def _write(checkpoint: Checkpoint, path: Path) -> None:
     sizes, dtype = checkpoint.sizes, checkpoint.dtype
     native = LAYOUT.to_native(checkpoint.tensors)
@@ -94,6 +106,7 @@ FORMAT = Format(
     [],
     claims=lambda source: source.state.kind is Kind.RAW,
     read=_read,
-    run_files=RunFiles("llmc", [r"model_(?P<step>\d{8})\.bin"]),
+    run_files=RunFiles("llmc", [SAVED_AS]),
+    training=_training,
     export=Export("model.bin", _write, _instructions, tuple(WRITTEN_VERSIONS)),
 )

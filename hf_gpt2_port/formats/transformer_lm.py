@@ -1,12 +1,16 @@
 """lopuhin/transformer-lm's PyTorch trainer, which the German GPT-2 was trained with."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.formats.toolkit import TRANSPOSE, Format, Layout, RunFiles, Schema, Source, never
 from hf_gpt2_port.formats.toolkit.settings import require_size
-from hf_gpt2_port.formats.toolkit.sp_model import find_sp_model, params_records
+from hf_gpt2_port.formats.toolkit.source import meanings
+from hf_gpt2_port.formats.toolkit.sp_model import command_line, find_sp_model, params_records
+from hf_gpt2_port.formats.toolkit.training import log_text, logged, saved_training, training_numbers
 from hf_gpt2_port.model.checkpoint import EMBEDDING, PROJECTIONS, Draft
+from hf_gpt2_port.model.training import Training, Validation
 from hf_gpt2_port.model.vocabulary import GPT2_VOCAB_SIZE
 
 # Its layer class is called Conv1D, but is an nn.Linear.
@@ -23,6 +27,7 @@ KEYS = {
     "n_head": "n_head",
 }
 SCHEMA = Schema(KEYS, harmless="n_embed|gradient_checkpointing")
+LOSS = "valid_loss"
 
 
 def _read(source: Source) -> Draft:
@@ -33,6 +38,37 @@ def _read(source: Source) -> Draft:
     return replace(draft, default_padding=GPT2_VOCAB_SIZE)
 
 
+def _training(source: Source, draft: Draft) -> Training:
+    """Find the validation loss in the run's log, and valid.npy where its command line says."""
+    recorded, params = saved_training(source).recorded, source.beside("params.json")
+    loss = _validation_loss(source, recorded.get("seen_tokens"))
+    if not loss or params is None:
+        return Training({**recorded, **loss})
+    typed, folders = command_line(source, params)
+    names = (f"{word.rpartition('=')[2]}/valid.npy" for word in typed[1:])
+    paths = (path for name in names for path in meanings(name, folders) if path.match(name))
+    found = (Validation(LOSS, path, draft.sizes.n_positions) for path in paths)
+    starts_at_sentences = any("sentences" in word for word in typed)  # which our windows do not
+    return Training({**recorded, **loss}, None if starts_at_sentences else next(found, None))
+
+
+def _validation_loss(source: Source, seen_tokens: float | None) -> dict[str, float]:
+    """Return the loss that was logged after this save, if it is surely that of validation.
+
+    Since May 2020 both kinds are logged as "loss". Training's comes at a steady pace, so one that
+    comes early is validation's.
+    """
+    events = list(map(logged, log_text(source.beside("json-log-plots.log")).splitlines()))
+    events = [event for event in events if type(event.get("step")) is int]
+    last = max((n for n, event in enumerate(events) if event["step"] == seen_tokens), default=None)
+    if last is None:
+        return {}
+    event, recent = events[last], events[max(0, last - 3) : last + 1]
+    gaps = [after["step"] - before["step"] for before, after in pairwise(recent)]
+    is_early = gaps[-1:] == [0] or (len(gaps) == 3 and 0 < gaps[2] < gaps[1] == gaps[0])
+    return training_numbers({LOSS: event.get(LOSS, event.get("loss") if is_early else None)})
+
+
 FORMAT: Format = Format(
     "transformer-lm",
     [LAYOUT],
@@ -41,5 +77,6 @@ FORMAT: Format = Format(
     schema=SCHEMA,
     tokenizer=lambda source, draft: find_sp_model(source, source.beside("params.json"), draft),
     assumes_gpt2_tokenizer=never,
+    training=_training,
     run_files=RunFiles("transformer-lm", [r"model\.pkl", r"model\.pt", r"model-prev\.pt"]),
 )

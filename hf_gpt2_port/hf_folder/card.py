@@ -16,7 +16,14 @@ from hf_gpt2_port.model.checkpoint import Checkpoint
 from hf_gpt2_port.options import CardOptions, texts
 from hf_gpt2_port.plumbing.arguments import flag_name
 from hf_gpt2_port.plumbing.paths import user_path
-from hf_gpt2_port.report import TRACED, Report, checks_in_words, model_in_words, tokenizer_in_words
+from hf_gpt2_port.report import (
+    TRACED,
+    Report,
+    checks_in_words,
+    model_in_words,
+    tokenizer_in_words,
+    training_in_words,
+)
 
 TAGS = ["gpt2", "hf-gpt2-port"]
 START, END = "<!-- hf-gpt2-port: start -->", "<!-- hf-gpt2-port: end -->"
@@ -97,6 +104,10 @@ def _section(checkpoint: Checkpoint, report: Report) -> str:
         "## Architecture",
         _bullets(
             [*model_in_words(report.model), f"tokenizer: {tokenizer_in_words(report.tokenizer)}"]
+        ),
+        *(
+            f"## Training\n\n{_as_text(f'As the trainer recorded: {line}.')}"
+            for line in training_in_words(report.training)
         ),
         "## Conversion",
         f"hf-gpt2-port converted the weights from {origin}, {how}.",

@@ -3,6 +3,7 @@
 A format returns a Draft, with what its source leaves open. Resolving that gives a Checkpoint.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, Self, TypeVar
@@ -11,6 +12,7 @@ import torch
 
 from hf_gpt2_port.errors import ask
 from hf_gpt2_port.model.tensors import Tensors, widest
+from hf_gpt2_port.model.training import Training
 from hf_gpt2_port.model.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
 
 GPT2_REPOSITORY = "openai-community/gpt2"
@@ -128,6 +130,11 @@ class BaseCheckpoint:
     generation: Mapping[str, Any] = field(default_factory=dict)
     notes: Notes = Notes()
     proof: Proof | None = None
+    training: Training = field(default_factory=Training)
+    # Whether --rename gave the tensors their roles, so that no trainer's table vouches for them.
+    is_renamed: bool = False
+    # What measuring a loss has shown, under a report's names.
+    losses: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def sizes(self) -> Sizes:
@@ -169,14 +176,19 @@ class BaseCheckpoint:
         return GPT2_VOCAB_SIZE if self.implies_gpt2_tokenizer else self.trained_rows
 
     @property
+    def parameters(self) -> int:
+        """The number of values in all the tensors."""
+        return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+
+    @property
     def dtype(self) -> torch.dtype:
         """The narrowest dtype that holds every tensor exactly."""
         return widest(list(self.tensors.values()))
 
     @property
     def measured(self) -> dict[str, float]:
-        """What running a live module has shown, under a report's names."""
-        return {"module_error": self.proof.error} if self.proof else {}
+        """What running a live module and measuring losses have shown, under a report's names."""
+        return {**({"module_error": self.proof.error} if self.proof else {}), **self.losses}
 
     def own_id(self, role: str, *, generating: bool = False) -> Any:
         """Return the id or ids that the source records for a role such as eos_token, if any.
@@ -194,6 +206,10 @@ class BaseCheckpoint:
     def with_settings(self, **changed: Any) -> Self:
         """Return a copy with these settings changed."""
         return replace(self, settings=replace(self.settings, **changed))
+
+    def with_losses(self, **measured: float) -> Self:
+        """Return a copy with more of what was measured."""
+        return replace(self, losses={**self.losses, **measured})
 
     def noting(self, kind: NoteKind, *added: str) -> Self:
         """Return a copy with more notes of this kind."""

@@ -34,9 +34,10 @@ def expect(checkpoint: Checkpoint, original: Checkpoint | None = None) -> Expect
 
 
 def random_ids(checkpoint: BaseCheckpoint, length: int, seed: int = 0) -> Tensor:
-    """Return one sequence of random ids that all have a token."""
+    """Return one sequence of random ids that all have a token and a trained row."""
     generator = torch.Generator().manual_seed(seed)
-    return torch.randint(checkpoint.token_count, (1, length), generator=generator)
+    tokens = min(checkpoint.token_count, checkpoint.trained_rows)
+    return torch.randint(tokens, (1, length), generator=generator)
 
 
 def repeated_ids(checkpoint: BaseCheckpoint, seed: int = 0) -> Tensor:

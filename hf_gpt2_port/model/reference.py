@@ -13,6 +13,7 @@ from hf_gpt2_port.model.tensors import LazyTensor, cast, with_rows
 from hf_gpt2_port.plumbing import progress
 
 QUERIES_AT_ONCE = 128
+CPU = torch.device("cpu")
 
 
 def hidden_states(
@@ -20,14 +21,15 @@ def hidden_states(
     ids: Tensor,
     dtype: torch.dtype = torch.float32,
     head_counts: Sequence[int] | None = None,
+    device: torch.device = CPU,
 ) -> Tensor:
     """Compute the final norm's output. With `head_counts`, each row of `ids` has its own."""
     settings, tensors = checkpoint.settings, checkpoint.tensors
     activation = ACTIVATIONS[canonical(settings.activation_function)]
-    counts = head_counts or [checkpoint.n_head] * len(ids)
 
     def parameters(layer: str) -> list[Tensor]:
-        return [cast(tensors[f"{layer}.{part}"].load(), dtype) for part in ("weight", "bias")]
+        parts = (tensors[f"{layer}.{part}"].load() for part in ("weight", "bias"))
+        return [cast(part, dtype).to(device) for part in parts]
 
     def norm(x: Tensor, layer: str) -> Tensor:
         weight, bias = parameters(layer)
@@ -35,22 +37,22 @@ def hidden_states(
 
     def linear(x: Tensor, layer: str) -> Tensor:
         weight, bias = parameters(layer)
-        return x @ weight + bias
+        return (x @ weight).add_(bias)
 
     def attend(qkv: Tensor, heads: int, block: int) -> Tensor:
-        query, key, value = qkv.unflatten(-1, (3, heads, -1)).permute(1, 2, 0, 3)
+        query, key, value = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
         scale = 1 / math.sqrt(query.shape[-1]) if settings.scale_attn_weights else 1.0
         scale /= block + 1 if settings.scale_attn_by_inverse_layer_idx else 1
-        return _causal_attention(query * scale, key, value).transpose(0, 1).flatten(1)
+        return _causal_attention(query * scale, key, value).transpose(1, 2).flatten(2)
 
-    length = ids.shape[1]
-    positions = tensors["wpe.weight"].load()[:length]
-    x = _look_up(tensors[EMBEDDING], ids).to(dtype) + positions.to(dtype)
+    counts = head_counts or [checkpoint.n_head]
+    positions = tensors["wpe.weight"].load()[: ids.shape[1]]
+    x = (_look_up(tensors[EMBEDDING], ids).to(dtype) + positions.to(dtype)).to(device)
     for block in progress.track(range(checkpoint.sizes.n_layer), "Running the model", "block"):
         h = f"h.{block}"
-        qkv = linear(norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn")
-        mixed = [attend(row, heads, block) for row, heads in zip(qkv, counts, strict=True)]
-        x = x + linear(torch.stack(mixed), f"{h}.attn.c_proj")
+        qkv = linear(norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn").chunk(len(counts))
+        mixed = [attend(rows, heads, block) for rows, heads in zip(qkv, counts, strict=True)]
+        x = x + linear(torch.cat(mixed), f"{h}.attn.c_proj")
         x = x + linear(activation(linear(norm(x, f"{h}.ln_2"), f"{h}.mlp.c_fc")), f"{h}.mlp.c_proj")
     return norm(x, "ln_f")
 
@@ -66,15 +68,24 @@ def logits(checkpoint: Checkpoint, ids: Tensor, dtype: torch.dtype = torch.float
     return project(hidden, checkpoint.tensors[checkpoint.head_name])
 
 
+def losses(checkpoint: Checkpoint, ids: Tensor, device: torch.device = CPU) -> Tensor:
+    """Compute the loss on each id but the first of its row, with a slab of the logits at a time."""
+    head = checkpoint.tensors[checkpoint.head_name]
+    hidden = hidden_states(checkpoint, ids[:, :-1], device=device)
+    totals = [(hidden @ slab.to(device, hidden.dtype).T).logsumexp(-1) for slab in head.slabs()]
+    targets = _look_up(head, ids[:, 1:]).to(device, hidden.dtype)
+    return torch.stack(totals).logsumexp(0) - (hidden * targets).sum(-1)
+
+
 def _causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Attend some queries at a time, so that a long context needs no square of scores."""
     mixed, end = [], 0
-    for queries in query.split(QUERIES_AT_ONCE, 1):
-        start, end = end, end + queries.shape[1]
-        future = torch.ones(end - start, end, dtype=torch.bool).triu(start + 1)
-        scores = (queries @ key[:, :end].mT).masked_fill_(future, -math.inf)
-        mixed.append(scores.softmax(-1) @ value[:, :end])
-    return torch.cat(mixed, 1)
+    for queries in query.split(QUERIES_AT_ONCE, -2):
+        start, end = end, end + queries.shape[-2]
+        future = query.new_ones(end - start, end, dtype=torch.bool).triu(start + 1)
+        scores = (queries @ key[..., :end, :].mT).masked_fill_(future, -math.inf)
+        mixed.append(scores.softmax(-1) @ value[..., :end, :])
+    return torch.cat(mixed, -2)
 
 
 def _look_up(embedding: LazyTensor, ids: Tensor) -> Tensor:

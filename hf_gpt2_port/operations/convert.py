@@ -3,42 +3,79 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Annotated, Any, Literal, Unpack, overload
 
 from hf_gpt2_port.errors import UsageError, ask
 from hf_gpt2_port.hf_folder.card import starting_card, write_card
 from hf_gpt2_port.hf_folder.sampling import sample
 from hf_gpt2_port.hf_folder.usage import literal, usage
 from hf_gpt2_port.model.checkpoint import Checkpoint
-from hf_gpt2_port.operations.pipeline import Prepared, prepare
+from hf_gpt2_port.operations.convert_all import Run, convert_all
+from hf_gpt2_port.operations.pipeline import prepare
 from hf_gpt2_port.operations.session import writing
-from hf_gpt2_port.options import AnySource, ConvertOptions, LocalPath, UploadOptions, parse_size
+from hf_gpt2_port.options import (
+    SWITCH,
+    AnySource,
+    ConvertOptions,
+    LocalPath,
+    UploadOptions,
+    parse_size,
+)
 from hf_gpt2_port.plumbing import conversion_json
 from hf_gpt2_port.plumbing.arguments import checked
 from hf_gpt2_port.plumbing.paths import output_path
 from hf_gpt2_port.plumbing.staging import Stage
 from hf_gpt2_port.report import Report
 from hf_gpt2_port.transforms.classifiers import padding_questions
+from hf_gpt2_port.verification.users_data import data_path, with_loss_on_data
 
 
+@overload
+def convert(
+    source: AnySource,
+    output: LocalPath,
+    *,
+    all: Literal[False] | None = None,
+    **options: Unpack[ConvertOptions],
+) -> Report: ...
+@overload
+def convert(
+    source: AnySource, output: LocalPath, *, all: Literal[True], **options: Unpack[ConvertOptions]
+) -> Run: ...
 @checked
-def convert(source: AnySource, output: LocalPath, **options: Unpack[ConvertOptions]) -> Report:
+def convert(
+    source: AnySource,
+    output: LocalPath,
+    *,
+    all: Annotated[bool | None, SWITCH] = None,
+    **options: Unpack[ConvertOptions],
+) -> Report | Run:
     """Write `source` to the folder `output`, which appears only once it has been verified.
 
     `source` is a path, "hf:org/name", "openai:124M", a state dict or a module. A module, or
-    `model`, is also verified against its own forward pass.
-    docs/reference.md describes the options.
+    `model`, is also verified against its own forward pass. With `all`, every checkpoint of a run
+    goes to a subfolder. docs/reference.md describes the options.
     """
-    destination, upload = output_path(output), _planned_upload(options)
+    data_path(options)
+    if all:
+        return convert_all(source, output_path(output), options, _convert_one)
+    return _convert_one(source, output_path(output), options)
+
+
+def _convert_one(source: AnySource, destination: Path, options: ConvertOptions) -> Report:
+    upload = _planned_upload(options)
     with writing(source, destination, options) as (session, stage):
         card = starting_card(options, stage.scratch)
         # Rename, transpose and pad.
         prepared = prepare(session, for_transformers=True)
-        checkpoint = prepared.checkpoint
-        ask(padding_questions(checkpoint))
+        ask(padding_questions(prepared.checkpoint))
+        # These are the very tensors that verification will find in the folder.
+        checkpoint = with_loss_on_data(prepared.checkpoint, options, stage.scratch)
         # Load into a stock model with strict=False, and save it.
         _save(checkpoint, stage, options)
-        measured, answer = _verify_and_sample(prepared, stage, options.get("prompt"))
+        measured, answer = _verify_and_sample(
+            checkpoint, prepared.exact, stage, options.get("prompt")
+        )
         report = session.report(checkpoint, verification=measured, sample=answer)
         write_card(card, checkpoint, report, stage.folder)
         files = conversion_json.write_record(stage.folder, report.to_record())
@@ -56,15 +93,14 @@ def _save(checkpoint: Checkpoint, stage: Stage, options: ConvertOptions) -> None
 
 
 def _verify_and_sample(
-    prepared: Prepared, stage: Stage, prompt: str | None
+    checkpoint: Checkpoint, exact: Checkpoint, stage: Stage, prompt: str | None
 ) -> tuple[dict[str, float], str | None]:
     """Return what was measured on the saved folder, and its model's answer to `prompt`."""
     from hf_gpt2_port.hf_folder.stock_model import quiet_transformers
     from hf_gpt2_port.verification.written import verify_written
 
-    checkpoint = prepared.checkpoint
     with quiet_transformers():
-        found = verify_written(checkpoint, prepared.exact, stage)
+        found = verify_written(checkpoint, exact, stage)
         text = None if prompt is None else sample(checkpoint, found.model, found.tokenizer, prompt)
     return found.measured, text
 

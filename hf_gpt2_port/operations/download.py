@@ -1,26 +1,23 @@
 """`download`: OpenAI's original files."""
 
 import shlex
-from dataclasses import asdict, dataclass
-from typing import Any, Unpack
+from dataclasses import dataclass
+from typing import Unpack
 
 from hf_gpt2_port.errors import OutputError
 from hf_gpt2_port.options import DownloadOptions, LocalPath
 from hf_gpt2_port.plumbing.arguments import checked
 from hf_gpt2_port.plumbing.paths import output_path
 from hf_gpt2_port.plumbing.progress import showing
+from hf_gpt2_port.report import Result
 from hf_gpt2_port.sources.openai_release import download_release
 
 
-@dataclass(frozen=True)
-class Download:
+@dataclass(frozen=True, repr=False)
+class Download(Result):
     """Where the files are. `str` gives the summary that the command prints."""
 
     output: str
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return what --json prints."""
-        return asdict(self)
 
     def __str__(self) -> str:
         return (

@@ -1,9 +1,9 @@
 """`push`: a folder to the Hub, in one commit."""
 
 import shlex
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Unpack
+from typing import Annotated, Unpack
 
 from hf_gpt2_port.errors import CheckpointError, PortError, some
 from hf_gpt2_port.hub.model_files import model_files
@@ -13,11 +13,11 @@ from hf_gpt2_port.plumbing import conversion_json
 from hf_gpt2_port.plumbing.arguments import checked, flag_name
 from hf_gpt2_port.plumbing.paths import user_path
 from hf_gpt2_port.plumbing.progress import showing
-from hf_gpt2_port.report import table
+from hf_gpt2_port.report import Result, table
 
 
-@dataclass(frozen=True)
-class Upload:
+@dataclass(frozen=True, repr=False)
+class Upload(Result):
     """What a push sent, or would send. `str` gives the summary that the command prints."""
 
     repo_id: str
@@ -28,10 +28,6 @@ class Upload:
     removed: list[str] | None = None
     private: bool | None = None
     url: str | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return what --json prints."""
-        return asdict(self)
 
     def __str__(self) -> str:
         files = [f"{name} ({size:,} bytes)" for name, size in self.files.items()]

@@ -1,7 +1,6 @@
 """What surrounds the steps of every operation: its source's files, and the stage for its output."""
 
 import gc
-import math
 import os
 import shlex
 import tempfile
@@ -26,6 +25,8 @@ from hf_gpt2_port.plumbing.staging import Stage, staged
 from hf_gpt2_port.report import Report
 from hf_gpt2_port.sources.addresses import local_path
 from hf_gpt2_port.sources.reading import read_source
+
+PATH_OPTIONS = ("tokenizer", "adapter", "characters", "card", "text", "tokens")
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Session:
             "lora_scale": checkpoint.lora_scale,
             "padded_length": checkpoint.padded_length,
             "dtype": dtype_name(checkpoint.dtype),
-            "parameters": sum(math.prod(t.shape) for t in checkpoint.tensors.values()),
+            "parameters": checkpoint.parameters,
         }
         return Report(
             checkpoint.format,
@@ -65,6 +66,7 @@ class Session:
             assumptions=list(notes.assumptions),
             limits=list(notes.limits),
             notices=list(notes.notices),
+            training=dict(checkpoint.training.recorded),
             source=self.files.as_given(checkpoint.origin),
             source_files=self.files.describe(),
             answers=answers(self.options) if self.stage else {},
@@ -90,7 +92,7 @@ def reading(
         else:
             files = SourceFiles(Path(enter(tempfile.TemporaryDirectory(prefix="gpt2-port-"))))
         if isinstance(source, str | os.PathLike):
-            files.fill_ins[ANY_SOURCE] = f"-i {shlex.quote(str(source))}"
+            files.fill_ins[ANY_SOURCE] = f"-i {shlex.quote(os.fspath(source))}"
         with _explaining_errors(files, stage):
             try:
                 yield Session(source, cast(ModelOptions, options), files, stage)
@@ -105,9 +107,7 @@ def writing(
     source: AnySource, output: Path, options: ExportOptions, *, is_file: bool = False
 ) -> Iterator[tuple[Session, Stage]]:
     """Open a session with a stage, whose folder becomes the output if the block ends well."""
-    named = map(
-        local_path, (source, *map(options.get, ("tokenizer", "adapter", "characters", "card")))
-    )
+    named = map(local_path, (source, *map(options.get, PATH_OPTIONS)))
     overwrite = bool(options.get("overwrite"))
     with staged(output, filter(None, named), overwrite=overwrite, is_file=is_file) as stage:
         with reading(source, options, stage) as session:

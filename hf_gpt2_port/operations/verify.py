@@ -12,7 +12,15 @@ from hf_gpt2_port.formats.toolkit.settings import apply_recorded
 from hf_gpt2_port.model.checkpoint import GPT2_REPOSITORY, Checkpoint, Draft
 from hf_gpt2_port.operations.pipeline import prepare
 from hf_gpt2_port.operations.session import reading
-from hf_gpt2_port.options import ADDRESS, ANSWERS, AnySource, PathLike, ReadOptions, answers
+from hf_gpt2_port.options import (
+    ADDRESS,
+    ANSWERS,
+    AnySource,
+    ModelOptions,
+    PathLike,
+    ReadOptions,
+    answers,
+)
 from hf_gpt2_port.plumbing import conversion_json
 from hf_gpt2_port.plumbing.arguments import checked, validate
 from hf_gpt2_port.report import Report
@@ -59,7 +67,7 @@ def verify(
 def _earlier_answers(written: dict[str, Any]) -> Any:
     recorded = fields(written.get("answers"))
     told = {name: recorded[name] for name in ANSWERS if recorded.get(name) is not None}
-    validate(told, ReadOptions.__annotations__)
+    validate(told, ModelOptions.__annotations__)
     return answers(told)
 
 

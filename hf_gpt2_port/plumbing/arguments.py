@@ -7,6 +7,7 @@ from inspect import Parameter, signature
 from typing import Any, NamedTuple, ParamSpec, TypeVar, get_args
 
 from hf_gpt2_port.errors import UsageError
+from hf_gpt2_port.plumbing.spelling import naming_keywords
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -42,7 +43,8 @@ def validate(values: Mapping[str, Any], annotations: Mapping[str, Any]) -> None:
     for name, value in values.items():
         kind, *flags = getattr(annotations.get(name), "__metadata__", [None])
         if kind and not kind.accepts(value):
-            shown = flag_name(name) if any(isinstance(each, Flag) for each in flags) else name
+            takes_value = not _is_switch(annotations[name])
+            shown = flag_name(name) if takes_value and Flag in map(type, flags) else name
             raise UsageError(f"{shown} must be {kind.words}, not {reprlib.repr(value)}.")
 
 
@@ -59,7 +61,11 @@ def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
     named = [Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in options]
     whole = signature(function).replace(parameters=[*plain, *named])
 
+    optional = {name for name, each in whole.parameters.items() if each.default is None}
+    switches = {name: _is_switch(annotations.get(name)) for name in whole.parameters}
+
     @wraps(function)
+    @naming_keywords(switches)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         try:
             if unknown := kwargs.keys() - whole.parameters.keys():
@@ -67,8 +73,15 @@ def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
             given = whole.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise UsageError(f"In {function.__name__}(), {error}. See docs/reference.md.") from None
-        validate({n: v for n, v in given.items() if v is not None or n not in options}, annotations)
+        validate(
+            {n: v for n, v in given.items() if v is not None or n not in optional}, annotations
+        )
         return function(*args, **kwargs)
 
     call.__signature__ = whole  # type: ignore[attr-defined]
     return call
+
+
+def _is_switch(annotation: object) -> bool:
+    kind, *_ = getattr(annotation, "__metadata__", [None])
+    return bool(kind and kind.parsing.get("action") == "store_true")

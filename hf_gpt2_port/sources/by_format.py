@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from dataclasses import replace
 from functools import reduce
 
 from hf_gpt2_port.containers.contents import Opaque
@@ -31,7 +32,7 @@ PROOF_IN_TORCH = "name that code with --model"
 PROOF_ELSEWHERE = "compare its logits with this model's"
 RENAMED = (
     "names were changed by --rename, so the arithmetic, and the orientation of the square "
-    "matrices, are unchecked"
+    "matrices, are unchecked; --text can refute a wrong one, but only --model proves them"
 )
 
 
@@ -48,7 +49,8 @@ def read_by_format(source: Source) -> tuple[Draft, Source, Format]:
     if not source.is_live:
         proof = PROOF_IN_TORCH if source.is_torch else PROOF_ELSEWHERE
         draft = draft.noting("assumptions", UNCHANGED.format(proof))
-        draft = draft.noting("limits", RENAMED) if source.is_renamed else draft
+        if source.is_renamed:
+            draft = replace(draft, is_renamed=True).noting("limits", RENAMED)
     return draft, source, format
 
 

@@ -46,6 +46,11 @@ class Candidate:
         return self.run, self.rank
 
     @property
+    def step(self) -> int | None:
+        """The step that its name gives, if it gives one."""
+        return self.rank[1] if self.rank and not self.rank[0] else None
+
+    @property
     def looks_like_weights(self) -> bool:
         """Whether its name is one that a model's weights would have."""
         has_suffix = self.path.suffix.lower() in WEIGHT_SUFFIXES

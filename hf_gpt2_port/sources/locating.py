@@ -44,6 +44,9 @@ class Located:
     seen: list[Path] = field(default_factory=list)
     others: list[str] = field(default_factory=list)  # the checkpoints that were not taken
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
 
 def locate(
     path: Path, files: SourceFiles, options: ReadOptions, *, adapter: bool | None = None
@@ -93,8 +96,8 @@ def _search(
 ) -> Located:
     """Find the latest checkpoint in the first tier of a folder that has any."""
     closed: list[Exception] = []
-    paths = list(dict.fromkeys(_entry_file(path) for path in _walk(folder, closed.append)))
-    inside, below, ours = _tiers(of_kind(paths, adapter=adapter), folder)
+    paths = searched(folder, closed.append)
+    inside, below, ours = tiers(of_kind(paths, adapter=adapter), folder)
     suspects: list[Path] = []
     for tier in (inside, below, ours):
         if closed and tier is not inside:  # the latest checkpoint could be in there
@@ -116,12 +119,17 @@ def _search(
     return Located(largest, folder, paths)
 
 
-def _tiers(paths: list[Path], folder: Path) -> list[list[Candidate]]:
+def searched(folder: Path, on_error: Callable[[Exception], None]) -> list[Path]:
+    """List the files in and below a folder. Of a checkpoint's several, only the one that leads."""
+    return list(dict.fromkeys(_entry_file(path) for path in _walk(folder, on_error)))
+
+
+def tiers(paths: list[Path], folder: Path) -> list[list[Candidate]]:
     """Sort files into those in the folder itself, those further down, and our own outputs."""
     parents = {path.parent for path in paths} - {folder}
     ours = set(filter(conversion_json.read_record, parents))
-    tiers = ({folder}, parents - ours, ours)
-    return [[candidate(path, folder) for path in paths if path.parent in tier] for tier in tiers]
+    places = ({folder}, parents - ours, ours)
+    return [[candidate(path, folder) for path in paths if path.parent in tier] for tier in places]
 
 
 def _nothing_in(folder: Path, shown: Path, paths: list[Path]) -> PortError:
@@ -178,7 +186,7 @@ def _models(candidates: list[Candidate], files: SourceFiles, options: ReadOption
 
     def could_be(path: Path) -> bool:
         if _is_readable(path):
-            return _is_model(path, files, options)
+            return is_model(path, files, options)
         return not has_convention and path.is_file() and path.suffix.lower() in WEIGHT_SUFFIXES
 
     return [c.path for c in candidates if c.convention or could_be(c.path)]
@@ -188,8 +196,9 @@ def _is_readable(path: Path) -> bool:
     return os.access(path, os.R_OK)
 
 
-def _is_model(path: Path, files: SourceFiles, options: ReadOptions) -> bool:
-    if not path.is_file() or (kind := sniff(path)) in (None, Kind.TAR):
+def is_model(path: Path, files: SourceFiles, options: ReadOptions) -> bool:
+    """Tell whether a file can be read, and holds a model that a format or --model could take."""
+    if not (path.is_file() and _is_readable(path)) or (kind := sniff(path)) in (None, Kind.TAR):
         return False
     if kind is Kind.PICKLE and b"torch" not in map_file(path)[: 2**16]:  # data, and slow
         return False

@@ -10,9 +10,11 @@ from torch import nn
 from hf_gpt2_port.containers.opening import open_weights
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import NetworkError, UsageError, some
+from hf_gpt2_port.formats import plugins
 from hf_gpt2_port.formats.registry import named
 from hf_gpt2_port.formats.toolkit.format import Format
 from hf_gpt2_port.formats.toolkit.source import Source
+from hf_gpt2_port.formats.toolkit.training import saved_training
 from hf_gpt2_port.live.state import mapping_state, module_state
 from hf_gpt2_port.model.activations import GELU_FORMS
 from hf_gpt2_port.model.checkpoint import Draft
@@ -21,7 +23,7 @@ from hf_gpt2_port.sources.adapter_base import base_address, name_the_base
 from hf_gpt2_port.sources.adapters import is_adapter, with_adapter
 from hf_gpt2_port.sources.addresses import obtain
 from hf_gpt2_port.sources.by_format import read_by_format
-from hf_gpt2_port.sources.candidates import adapter_as_base
+from hf_gpt2_port.sources.candidates import Obtained, adapter_as_base, candidate
 from hf_gpt2_port.sources.detection import claimants
 from hf_gpt2_port.sources.locating import Located, locate
 from hf_gpt2_port.sources.nearby_adapters import asking_about_adapters
@@ -76,8 +78,11 @@ def _open(
         return Opened(Source(None, module_state(address), files, options, is_live=True), address)
     if isinstance(address, Mapping):
         return Opened(Source(None, mapping_state(address, options.get("weights")), files, options))
-    obtained = obtain(address, files, options.get("base_url"), adapter=adapter)
-    found = locate(obtained.path, files, options, adapter=adapter)
+    if isinstance(address, Located):
+        obtained, found = Obtained(address.path), address
+    else:
+        obtained = obtain(address, files, options.get("base_url"), adapter=adapter)
+        found = locate(obtained.path, files, options, adapter=adapter)
     source = Source(
         found.path, open_weights(found.path, files, options.get("weights")), files, options
     )
@@ -101,6 +106,9 @@ def _read_with_its_base(adapter: Opened) -> Draft:
 
 def _read(base: Opened, adapter: Opened | None) -> Draft:
     draft, source, format = _read_weights(base)
+    draft = _with_training(
+        draft, adapter.source if adapter else source, None if adapter else format
+    )
     holder, top = source, base.top
     if adapter:
         draft = with_adapter(draft, adapter.source, format)
@@ -115,6 +123,21 @@ def _read(base: Opened, adapter: Opened | None) -> Draft:
         note = f"other checkpoints there, which were not taken: {some(others)}"
         draft = draft.noting("notices", note)
     return draft
+
+
+def _with_training(draft: Draft, source: Source, format: Format | None) -> Draft:
+    """Attach the step and the losses, from the trainer's records or else from the file's name."""
+    if format is None:
+        training = saved_training(source)
+    else:
+        with plugins.blaming(format):
+            training = format.training(source, draft)
+    if source.state.rivals:  # nothing tells which of the file's models a loss is of
+        training = replace(training, validation=None)
+    path = source.path and source.path.absolute()
+    if path and (step := candidate(path, Path(path.anchor)).step) is not None:
+        training = replace(training, recorded={"step": step, **training.recorded})
+    return replace(draft, training=training)
 
 
 def _read_weights(opened: Opened) -> tuple[Draft, Source, Format | None]:

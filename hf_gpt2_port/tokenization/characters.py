@@ -1,6 +1,7 @@
 """One id for each character: from nanoGPT's meta.pkl, a table, or the training text."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import CheckpointError, UsageError, not_utf8, unsupported
 from hf_gpt2_port.model.vocabulary import (
     CHARACTERS,
+    END_OF_TEXT,
     Vocabulary,
     added_token,
     bpe_model,
@@ -18,6 +20,14 @@ from hf_gpt2_port.model.vocabulary import (
 
 BYTE_ORDER_MARK = "\ufeff"
 CHARACTERS_AT_ONCE = 2**22
+# The tokens that we add. The second name is for a table whose characters can spell the first.
+END_NAMES, PAD_NAMES = (END_OF_TEXT, "⦃eos⦄"), ("<|pad|>", "⦃pad⦄")
+# As in GPT-2, the end token has three roles. CTranslate2 needs them all.
+NAMES_BY_ROLE = {
+    **dict.fromkeys(("eos_token", "bos_token", "unk_token"), END_NAMES),
+    "pad_token": PAD_NAMES,
+}
+OUR_TOKENS = {*END_NAMES, *PAD_NAMES}
 
 
 def read_characters(path: Path, files: SourceFiles) -> Vocabulary | None:
@@ -26,13 +36,15 @@ def read_characters(path: Path, files: SourceFiles) -> Vocabulary | None:
     if "vocab_size" in entries and not entries.keys() & {"stoi", "itos"}:
         return None
     table = fields(entries.get("stoi"))
-    if not table or not all(isinstance(token, str) and len(token) == 1 for token in table):
+    plain = table.keys() - OUR_TOKENS
+    if not plain or not all(isinstance(token, str) and len(token) == 1 for token in plain):
         raise unsupported(
             path,
             "not a table of single characters under 'stoi', but another kind of vocabulary",
             "Pass its tokenizer.json with --tokenizer, or pass --no-tokenizer.",
         )
-    return character_table(path.name, table, where=path)
+    roles = {role: n for role, names in NAMES_BY_ROLE.items() for n in names if n in table}
+    return replace(character_table(path.name, table, where=path), options=roles)
 
 
 def characters_of_text(path: Path, files: SourceFiles, count: int) -> Vocabulary:

@@ -1,6 +1,8 @@
 """Rows past the tokenizer's end: a trainer's padding, or tokens whose names were lost."""
 
+from collections.abc import Container
 from dataclasses import replace
+from typing import cast
 
 from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.model.checkpoint import (
@@ -46,6 +48,15 @@ def with_extra_rows(checkpoint: AnyCheckpoint, names: list[str]) -> AnyCheckpoin
             f"use, from {placeholder(vocabulary.size)} on; --extra-tokens names them",
         )
     return replace(checkpoint, vocabulary=vocabulary)
+
+
+def with_special_tokens(
+    checkpoint: AnyCheckpoint, ids: dict[str, int], roles: dict[str, int]
+) -> AnyCheckpoint:
+    """Name the first rows that have no token, and give them roles such as eos_token."""
+    tokens = {row: name for name, row in ids.items()}
+    named = _with_tokens(cast(Vocabulary, checkpoint.vocabulary), tokens, roles)
+    return _unsuppressed(replace(checkpoint, vocabulary=replace(named, nameless=0)), tokens)
 
 
 def is_rounded_up(tokens: int, rows: int) -> bool:
@@ -105,7 +116,7 @@ def _with_tokens(
     return renamed.encoding_around({token: n for n, token in tokens.items()})
 
 
-def _unsuppressed(checkpoint: AnyCheckpoint, rows: range) -> AnyCheckpoint:
+def _unsuppressed(checkpoint: AnyCheckpoint, rows: Container[int]) -> AnyCheckpoint:
     """Stop suppressing rows that a folder of ours had no token for, now that they have one."""
     suppressed = checkpoint.generation.get("suppress_tokens")
     if not isinstance(suppressed, list):

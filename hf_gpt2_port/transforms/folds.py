@@ -11,7 +11,16 @@ import torch
 from torch import Tensor
 
 from hf_gpt2_port.errors import grouped, not_gpt2
-from hf_gpt2_port.model.checkpoint import EMBEDDING, HEAD_BIAS, LM_HEAD, LORA, PROJECTIONS, Draft
+from hf_gpt2_port.model.checkpoint import (
+    EMBEDDING,
+    HEAD_BIAS,
+    LM_HEAD,
+    LORA,
+    PROJECTIONS,
+    AnyCheckpoint,
+    Checkpoint,
+    Draft,
+)
 from hf_gpt2_port.model.tensors import LazyTensor, Tensors, cast, same_bits, with_rows
 from hf_gpt2_port.plumbing.memory import allocate, copy_into, dense
 
@@ -67,6 +76,17 @@ def with_scaled_embedding(draft: Draft, factor: float) -> Draft:
     scaled = _by_rows(tokens, tokens.shape[1], lambda rows, _: rows * factor)
     step = f"multiplied the embedding by {factor:.4g}, so the head is not tied to it"
     return _untied(draft).with_tensors({EMBEDDING: scaled}).noting("steps", step)
+
+
+def with_constant_norm(checkpoint: Checkpoint) -> Checkpoint:
+    """Move the final norm's scale and bias into an untied head, which makes inert rows possible."""
+    head = checkpoint.tensors[checkpoint.head_name]
+    folded = _with_biased_head(
+        checkpoint, LM_HEAD, head, lambda rows, _: (rows, rows.new_zeros(()))
+    )
+    if checkpoint.proof and not all(sample.is_logits for sample in checkpoint.proof.samples):
+        folded = replace(folded, proof=None)  # it is of the hidden state, which has now changed
+    return folded.noting("steps", "folded the final norm's scale and bias into an untied head")
 
 
 def _untied(draft: Draft) -> Draft:
@@ -140,11 +160,11 @@ def _solve(head: LazyTensor, bias: Tensor) -> Tensor | None:
 
 
 def _with_biased_head(
-    draft: Draft,
+    draft: AnyCheckpoint,
     name: str,
     source: LazyTensor,
     head_and_bias: Callable[[Tensor, slice], tuple[Tensor, Tensor]],
-) -> Draft:
+) -> AnyCheckpoint:
     """Make a head without a bias that gives the logits of one with it.
 
     A normalised vector sums to zero, which leaves each row's mean free to carry a bias. The final

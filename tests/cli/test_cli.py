@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 
@@ -105,7 +106,8 @@ def test_every_command_answers_in_json(cli, hub, mirror, out, tmp_path):
             "--license",
             "mit",
         ),
-        ("inspect", CASES["scratch-lora"].source),
+        ("inspect", "-i", CASES["scratch-lora"].source),
+        ("score", "-i", SOURCE, "--text", ROOT / "LICENSE"),
         ("verify", "-i", SOURCE, out),
         ("export", "-i", out, "--to", "scratch", "-o", tmp_path / "exported"),
         ("download", "124M", "-o", tmp_path / "models", "--base-url", mirror.url),
@@ -119,6 +121,8 @@ def test_every_command_answers_in_json(cli, hub, mirror, out, tmp_path):
         250,
         "float16",
     )
+    assert answers["score"]["loss"] == pytest.approx(math.log(answers["score"]["perplexity"]))
+    assert answers["score"]["tokens"] > 100
     assert answers["inspect"]["needs"].keys() == {"--n-head", "--lora-scale"}
     assert (
         answers["push"]["files"].keys() == contents(out).keys()

@@ -1,7 +1,6 @@
 """Real weights from the Hub, in programs that need an environment of their own."""
 
 import shutil
-import subprocess
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_gpt2_port
+from tests.downstream.programs import run
 from tests.support.cases import CASES, ROOT
 
 SECOND = ROOT / ".venv-downstream"
@@ -23,14 +23,6 @@ logits = transformers.AutoModelForCausalLM.from_pretrained(folder)(**inputs).log
 transformers.pipeline("text-generation", folder)("To")
 torch.save([inputs["input_ids"], logits], result)
 """
-
-
-def run(*command):
-    result = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, stdin=subprocess.DEVNULL
-    )
-    assert result.returncode == 0, result.stderr[-2000:]
-    return result.stdout
 
 
 def hub_tensors(repo):

@@ -90,7 +90,7 @@ def test_replacing_removes_what_would_redirect_loading(hub, out):
     hf_gpt2_port.convert(SOURCE, out)
     stale = ("adapter_config.json", "adapter_model.bin", "additional_chat_templates/a.jinja")
     hub.put(REPO, dict.fromkeys(stale, b"{}"))
-    with pytest.raises(PortError, match="--replace"):
+    with pytest.raises(PortError, match="replace=True"):
         hf_gpt2_port.push(out, REPO)
     hf_gpt2_port.push(out, REPO, replace=True)
     assert hub.files(REPO) == contents(out)

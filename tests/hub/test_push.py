@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_gpt2_port
 from hf_gpt2_port import PortError
+from hf_gpt2_port.plumbing.spelling import keeping_flags
 from tests.support.cases import CASES, TOLERANCE, contents, edit_json, refusal
 from tests.support.server import DROP
 
@@ -121,7 +122,7 @@ def test_credentials_are_checked_before_the_slow_work(hub, out, monkeypatch):
 
 def test_a_failed_upload_keeps_the_folder_and_gives_the_command(hub, out):
     hub.fail("commit/", 500, times=50)
-    with pytest.raises(PortError, match=f"gpt2-port push {out} {REPO} --public$"):
+    with keeping_flags(), pytest.raises(PortError, match=f"port push {out} {REPO} --public$"):
         hf_gpt2_port.convert(CASE.source, out, push_to_hub=REPO, public=True)
     hub.faults.clear()
     hf_gpt2_port.push(out, REPO, public=True)

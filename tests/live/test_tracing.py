@@ -137,7 +137,7 @@ def test_weights_that_do_nothing_are_listed():
 @pytest.mark.parametrize("kind", [nn.TransformerEncoderLayer, nn.TransformerDecoderLayer])
 def test_torchs_own_layers_with_no_limit(kind, out):
     module = randomised(FromTorchLayers(kind))
-    with pytest.raises(MissingSettingError, match="--context"):
+    with pytest.raises(MissingSettingError, match="context="):
         hf_gpt2_port.convert(module, out)
     assert hf_gpt2_port.convert(module, out, context=40).model["n_positions"] == 40
     assert_same(module, GPT2LMHeadModel.from_pretrained(out))

@@ -138,7 +138,7 @@ def test_what_a_target_cannot_hold_is_refused(target, config, said, tmp_path, ou
 def test_a_dtype_is_refused_until_a_cast_is_asked_for(out):
     source = CASES["openai-tf-half"].source
     for target in ("llmc", "openai-tf"):
-        with pytest.raises(PortError, match=r"has float16.*--dtype"):
+        with pytest.raises(PortError, match=r"has float16.*dtype="):
             hf_gpt2_port.export(source, out, to=target)
     assert (
         hf_gpt2_port.export(source, out, to="llmc", dtype="float32").verification["cast_error"] == 0

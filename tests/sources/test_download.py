@@ -80,7 +80,7 @@ def test_an_unreachable_server_points_to_the_hub_and_keeps_its_password(mirror, 
 def test_an_unknown_size_or_a_bad_url(tmp_path):
     with pytest.raises(ValueError, match="124M, 355M"):
         download("7B", tmp_path)
-    with pytest.raises(ValueError, match="--base-url"):
+    with pytest.raises(ValueError, match="base_url="):
         download("124M", tmp_path, base_url="mirror.example")
 
 

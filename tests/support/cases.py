@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import hf_gpt2_port
 from hf_gpt2_port.containers.opening import open_weights
 from hf_gpt2_port.containers.source_files import SourceFiles
+from hf_gpt2_port.plumbing.spelling import keeping_flags
 from hf_gpt2_port.sources.locating import locate
 
 # Their base is a folder beside them, so they are no model by themselves.
@@ -96,9 +97,9 @@ def opened(case, scratch):
 
 
 def refusal(source, out, **options):
-    """The message of a conversion that must fail and leave nothing behind."""
+    """What the command says of a conversion that must fail and leave nothing behind."""
     before = set(out.parent.iterdir())
-    with pytest.raises(hf_gpt2_port.PortError) as caught:
+    with keeping_flags(), pytest.raises(hf_gpt2_port.PortError) as caught:
         hf_gpt2_port.convert(source, out, **options)
     assert set(out.parent.iterdir()) == before
     return str(caught.value)

@@ -81,6 +81,6 @@ def test_heads_too_small_to_accept_are_not_taken_for_larger_ones(tmp_path):
 def test_the_question_offers_no_count_to_guess_with(tmp_path):
     path = saved(GPTModel(BOOK_CONFIG | {"emb_dim": 192}).state_dict(), tmp_path / "w.pth")
     with pytest.raises(
-        hf_gpt2_port.MissingSettingError, match=r"--n-head \D* Do not guess\D*192\D*$"
+        hf_gpt2_port.MissingSettingError, match=r"n_head= \D* Do not guess\D*192\D*$"
     ):
         hf_gpt2_port.load(path)

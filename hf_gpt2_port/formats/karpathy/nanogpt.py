@@ -21,13 +21,16 @@ from hf_gpt2_port.formats.toolkit.export import (
 from hf_gpt2_port.formats.toolkit.format import Format, RunFiles, if_rounded_rows
 from hf_gpt2_port.formats.toolkit.records import Record, Schema
 from hf_gpt2_port.formats.toolkit.settings import as_arguments, asking_for_activation
-from hf_gpt2_port.formats.toolkit.source import Source, follow
+from hf_gpt2_port.formats.toolkit.source import Source, meanings
+from hf_gpt2_port.formats.toolkit.training import NO_LOSS_YET, saved_training
 from hf_gpt2_port.model.checkpoint import DROPOUTS, LM_HEAD, Checkpoint, Draft
+from hf_gpt2_port.model.training import Training, Validation
 from hf_gpt2_port.model.vocabulary import CHARACTERS, GPT2_VOCAB_SIZE, Vocabulary
-from hf_gpt2_port.tokenization.characters import read_characters
+from hf_gpt2_port.tokenization.characters import OUR_TOKENS, read_characters
 
 SCHEMA = Schema(evidence.KEYS | dict.fromkeys(DROPOUTS, "dropout"), harmless="bias")
 DATASET = "exported"
+LOSS = "best_val_loss"
 # train.py's defaults. On resuming, these replace its own, except for the scheduled learning rate.
 ADAMW = {"lr": 6e-4, "betas": (0.9, 0.95), "eps": 1e-8}
 WEIGHT_DECAY = 0.1
@@ -73,18 +76,33 @@ def _expression(source: Source) -> str:
     return f"model.py:GPT(GPTConfig({as_arguments(source.entry('model_args')) or '...'}))"
 
 
-def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
-    """Find the character table, in data/<dataset>/ of the checkout that holds the output."""
+def _in_dataset(source: Source, name: str) -> list[Path]:
+    """Find a file in data/<dataset>/ of the checkout that holds the output."""
     config = source.entry("config")
     dataset, out_dir = config.get("dataset"), config.get("out_dir")
-    found = [path] if (path := source.beside("meta.pkl")) else []
-    own = []
+    found = []
     for folder in source.folders if isinstance(dataset, str) else ():
         typed = Path(out_dir) if isinstance(out_dir, str) else None
         checkouts = [p for p in folder.parents if folder.relative_to(p) == typed]
-        named = follow(f"data/{dataset}/meta.pkl", [*checkouts, folder.parent, folder])
-        own += [path for path in named if path.parent.name == Path(str(dataset)).name]
-    found += own
+        found += meanings(f"data/{dataset}/{name}", [*checkouts, folder.parent, folder])
+    return [path for path in found if path.parent.name == Path(str(dataset)).name]
+
+
+def _training(source: Source, draft: Draft) -> Training:
+    """Find val.bin. Whenever train.py saves, best_val_loss is what it has just measured."""
+    training, config = saved_training(source), source.entry("config")
+    sizes: list[Any] = [config.get(key) for key in ("block_size", "eval_iters", "batch_size")]
+    if LOSS not in training.recorded or not all(type(n) is int and n > 0 for n in sizes):
+        return training
+    context, batches, batch_size = sizes
+    paths = _in_dataset(source, "val.bin")
+    found = (Validation(LOSS, path, context + 1, batches * batch_size) for path in paths)
+    return replace(training, validation=next(found, None))
+
+
+def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
+    own = _in_dataset(source, "meta.pkl")
+    found = [path, *own] if (path := source.beside("meta.pkl")) else own
     if not found:
         return None
     vocabulary, rows = read_characters(found[0], source.files), draft.sizes.vocab_size
@@ -108,7 +126,7 @@ def _write(checkpoint: Checkpoint, path: Path) -> None:
         "optimizer": _fresh_optimizer(list(state.values())),
         "model_args": SCHEMA.values_of(checkpoint) | {"bias": tensors is checkpoint.tensors},
         "iter_num": 0,
-        "best_val_loss": 1e9,
+        LOSS: NO_LOSS_YET,
         "config": {},
     }
     if characters := _characters(checkpoint):
@@ -138,7 +156,8 @@ def _characters(checkpoint: Checkpoint) -> dict[str, int]:
     vocabulary = checkpoint.vocabulary
     if vocabulary is None or vocabulary.kind != CHARACTERS:
         return {}
-    return {token: number for token, number in vocabulary.ids.items() if len(token) == 1}
+    tokens = vocabulary.ids.items()
+    return {token: n for token, n in tokens if len(token) == 1 or token in OUR_TOKENS}
 
 
 def _fresh_optimizer(parameters: list[torch.Tensor]) -> dict[str, Any]:
@@ -164,6 +183,7 @@ FORMAT: Format = Format(
     tokenizer=_tokenizer,
     assumes_gpt2_tokenizer=if_rounded_rows,
     run_files=RunFiles("nanogpt", [r"ckpt\.pt"]),
+    training=_training,
     activation_classes=(),
     expression=_expression,
     export=Export("ckpt.pt", _write, _instructions, tokenizer_kind=CHARACTERS),

@@ -14,6 +14,7 @@ from hf_gpt2_port.formats.toolkit.records import Record, Schema
 from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.model.checkpoint import Checkpoint, Draft
 from hf_gpt2_port.model.tensors import LazyTensor
+from hf_gpt2_port.model.training import Training, Validation
 
 __all__ = [
     "CAUSAL_MASKS",
@@ -29,6 +30,8 @@ __all__ = [
     "Schema",
     "Source",
     "Step",
+    "Training",
+    "Validation",
     "if_gpt2_rows",
     "if_rounded_rows",
     "never",

@@ -10,7 +10,9 @@ from hf_gpt2_port.formats.toolkit.export import Export
 from hf_gpt2_port.formats.toolkit.layout import Layout
 from hf_gpt2_port.formats.toolkit.records import Record, Schema
 from hf_gpt2_port.formats.toolkit.source import Source
+from hf_gpt2_port.formats.toolkit.training import saved_training
 from hf_gpt2_port.model.checkpoint import Draft
+from hf_gpt2_port.model.training import Training
 from hf_gpt2_port.model.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
 
 
@@ -63,6 +65,8 @@ class Format:
     tokenizer: Callable[[Source, Draft], Vocabulary | None] = lambda source, draft: None
     assumes_gpt2_tokenizer: Callable[[Source, int], bool] = if_gpt2_rows
     run_files: RunFiles | None = None
+    # The step and the losses, and the data on which one of those can be measured again.
+    training: Callable[[Source, Draft], Training] = lambda source, draft: saved_training(source)
     # If the trainer's activation is a module: the classes of its own that compute the usual one.
     activation_classes: Sequence[str] | None = None
     # False if `read` changes values before the layout sees them, which an adapter would miss.

@@ -147,16 +147,21 @@ class Source:
 
 
 def follow(named: object, projects: Iterable[Path]) -> list[Path]:
+    """List the `meanings` of a path to a part of the source, and refuse a failed download."""
+    found = meanings(named, projects)
+    for place in found:
+        refuse_placeholder(place)
+    return found
+
+
+def meanings(named: object, projects: Iterable[Path]) -> list[Path]:
     """List the files that a path named in a checkpoint could mean, inside `projects` only."""
     if not isinstance(named, str) or not named.isprintable():
         return []
     relative = Path(named.replace("\\", "/"))
-    found = [
+    return [
         place
         for project in projects
         for place in (project / relative, project / relative.name)
         if beside(place, place.name) and place.resolve().is_relative_to(project.resolve())
     ]
-    for place in found:
-        refuse_placeholder(place)
-    return found

@@ -32,14 +32,22 @@ def find_sp_model(source: Source, params: Path | None, draft: Draft) -> Vocabula
     return vocabulary
 
 
-def _named_in(source: Source, params: Path) -> Path | None:
-    """Follow the path that the TensorFlow trainer and early PyTorch runs keep, as it was typed."""
-    values, run = source.parsed(params), params.resolve().parent
-    argv = values.get("argv")
+def command_line(source: Source, params: Path) -> tuple[list[str], list[Path]]:
+    """Return the words that started a run, and the folders in which they may have been typed."""
+    argv, run = source.parsed(params).get("argv"), params.resolve().parent
     words = argv.split() if isinstance(argv, str) else argv if isinstance(argv, list) else []
     typed = [word for word in words if isinstance(word, str)]
-    # Training started in the folder from which the run's own path was typed.
     starts = [p for p in run.parents if run.relative_to(p) in map(Path, typed)]
-    names = [values.get("sp_model_path"), *(word for word in typed if word.endswith(".model"))]
-    places = [place for name in names for place in follow(name, [*starts, run, run.parent])]
-    return next(filter(looks_like_sentencepiece, [*places, *follow("sp.model", [run])]), None)
+    return typed, [*starts, run, run.parent]
+
+
+def _named_in(source: Source, params: Path) -> Path | None:
+    """Follow the path that the TensorFlow trainer and early PyTorch runs keep, as it was typed."""
+    typed, folders = command_line(source, params)
+    names = [
+        source.parsed(params).get("sp_model_path"),
+        *(w for w in typed if w.endswith(".model")),
+    ]
+    places = [place for name in names for place in follow(name, folders)]
+    places += follow("sp.model", [params.resolve().parent])
+    return next(filter(looks_like_sentencepiece, places), None)
