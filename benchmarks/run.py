@@ -144,6 +144,29 @@ def other_containers(bench: Bench, kinds: Sequence[str], size: str) -> None:
             _row(kind, bench.measure(size, ours=bench.converting(source))["ours"])
 
 
+def losses_and_runs(bench: Bench) -> None:
+    """Measure and print `score` on a small and a large file of ids, and `convert --all`."""
+    _row("Job", "Cost", is_header=True)
+    tool, files = [sys.executable, "-m", "hf_gpt2_port"], {"1 MB": 2**20, "1 GB": 2**30}
+    for name, length in files.items():
+        with (bench.work / f"{name}.bin").open("wb") as file:
+            file.writelines(bytes([n, 0]) * (length // 2**9) for n in range(256))
+    for size, names in (("tiny", files), ("124M", ["1 GB"])):
+        with bench.source("nanogpt", size) as run:
+            for name in names:
+                ids = ["--tokens", str(bench.work / f"{name}.bin"), "--max-tokens", "8192"]
+                costs = bench.measure(size, ours=[*tool, "score", "-i", run, *ids])
+                _row(f"score, {size}, 8,192 of {name} of ids", costs["ours"])
+    with bench.source("nanogpt", "tiny") as run:
+        one = bench.measure("tiny", ours=bench.converting(run))["ours"]
+        for step in range(19):
+            shutil.copy(run / "ckpt.pt", run / f"ckpt_{step}.pt")
+        _row("convert, one tiny checkpoint", one)
+        _row(
+            "convert --all, 20", bench.measure("tiny", ours=bench.converting(run, "--all"))["ours"]
+        )
+
+
 def _gigabytes(size: str) -> float:
     return 4 * sum(map(math.prod, sizes(size).shapes().values())) / 1e9
 
@@ -172,6 +195,7 @@ def main() -> None:
         jobs = against_baselines(bench, arguments.baselines)
         if arguments.sources:
             draw(jobs, at_every_size(bench, arguments.sources, arguments.sizes), arguments.chart)
+        losses_and_runs(bench)
         if arguments.containers:
             other_containers(bench, arguments.containers, "355M")
 

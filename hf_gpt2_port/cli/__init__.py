@@ -20,9 +20,9 @@ INTERRUPTED = 130
 
 def run(command: str | None = None) -> NoReturn:
     """Run the command and exit, without the interpreter's teardown, which torch makes slow."""
-    take_over_process()
-    status = main([command, *sys.argv[1:]] if command else sys.argv[1:])
-    os._exit(status)
+    arguments = [command, *sys.argv[1:]] if command else sys.argv[1:]
+    take_over_process(holds_shards=arguments[:1] != ["score"])
+    os._exit(main(arguments))
 
 
 def main(arguments: Sequence[str]) -> int:

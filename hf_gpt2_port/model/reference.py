@@ -72,9 +72,11 @@ def losses(checkpoint: Checkpoint, ids: Tensor, device: torch.device = CPU) -> T
     """Compute the loss on each id but the first of its row, with a slab of the logits at a time."""
     head = checkpoint.tensors[checkpoint.head_name]
     hidden = hidden_states(checkpoint, ids[:, :-1], device=device)
-    totals = [(hidden @ slab.to(device, hidden.dtype).T).logsumexp(-1) for slab in head.slabs()]
-    targets = _look_up(head, ids[:, 1:]).to(device, hidden.dtype)
-    return torch.stack(totals).logsumexp(0) - (hidden * targets).sum(-1)
+    losses = torch.full_like(hidden[..., 0], -math.inf)
+    for slab in head.slabs():
+        scores = hidden @ slab.to(device, hidden.dtype).T
+        torch.logaddexp(losses, scores.logsumexp(-1), out=losses)
+    return losses - (hidden * _look_up(head, ids[:, 1:]).to(device, hidden.dtype)).sum(-1)
 
 
 def _causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

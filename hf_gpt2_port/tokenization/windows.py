@@ -4,14 +4,14 @@ import codecs
 import io
 import math
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from hf_gpt2_port.containers.token_files import Ids
+from hf_gpt2_port.containers.token_files import Ids, TokenFile, raw_tokens
 from hf_gpt2_port.errors import CheckpointError, not_utf8
 from hf_gpt2_port.model.vocabulary import CHARACTERS, Vocabulary
 
@@ -43,17 +43,17 @@ class Windows:
         return Windows(self.path, range(len(parts)), parts.__getitem__, self.is_sample)
 
 
-def windows_of_ids(path: Path, ids: Ids, length: int, count: int) -> Windows:
+def windows_of_ids(ids: TokenFile, length: int, count: int) -> Windows:
     """Cut ids into consecutive windows, and keep at most `count`."""
-    starts = range(0, len(ids) - 1, length)
-    return Windows(path, starts, lambda start: ids[start : start + length], False).thinned(count)
+    starts = range(0, ids.count - 1, length)
+    return Windows(ids.path, starts, partial(ids.read, length=length), False).thinned(count)
 
 
-def random_windows(path: Path, ids: Ids, length: int, count: int) -> Windows:
+def random_windows(ids: TokenFile, length: int, count: int) -> Windows:
     """Start one window at a seeded random place in each of `count` equal parts of the ids."""
     places = (np.arange(count) + np.random.default_rng(count).random(count)) / count
-    starts = (places * (len(ids) - length + 1)).astype(np.int64).tolist()
-    return Windows(path, starts, lambda start: ids[start : start + length], True)
+    starts = (places * (ids.count - length + 1)).astype(np.int64).tolist()
+    return Windows(ids.path, starts, partial(ids.read, length=length), True)
 
 
 def windows_of_text(
@@ -67,12 +67,11 @@ def windows_of_text(
             return _encoded(path, vocabulary, _piece(path, start, piece))[:length]
 
         return Windows(path, range(0, size - piece, piece), read, True).thinned(count)
-    with tempfile.TemporaryFile(dir=scratch) as spool:
+    encoded = scratch / "text.ids"
+    with encoded.open("wb") as file:
         for block in _blocks(path):
-            spool.write(_encoded(path, vocabulary, block).tobytes())
-        spool.flush()
-        ids = np.memmap(spool, np.int32, "r") if spool.tell() else np.empty(0, np.int32)
-    return windows_of_ids(path, ids, length, count)
+            file.write(_encoded(path, vocabulary, block).tobytes())
+    return replace(windows_of_ids(raw_tokens(encoded, np.int32), length, count), path=path)
 
 
 def _spread(starts: Sequence[int], count: int) -> Sequence[int]:

@@ -17,7 +17,7 @@ from hf_gpt2_port.plumbing import progress
 from hf_gpt2_port.tokenization.windows import Windows
 
 # On a GPU, each weight is sent once for each batch, so larger batches pay.
-TOKENS_AT_ONCE, TOKENS_AT_ONCE_ON_GPU = 2048, 8192
+TOKENS_AT_ONCE, TOKENS_AT_ONCE_ON_GPU = 1024, 8192
 LARGEST_EXPONENT = 700
 
 

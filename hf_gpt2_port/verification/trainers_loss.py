@@ -5,9 +5,9 @@ It is the one check of a file that shares nothing with our tables. It can refute
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from hf_gpt2_port.containers.token_files import Ids, open_tokens
+from hf_gpt2_port.containers.token_files import TokenFile, open_tokens
 from hf_gpt2_port.errors import RUN_IT, CheckpointError
 from hf_gpt2_port.model.checkpoint import Checkpoint, Draft
 from hf_gpt2_port.model.training import Validation
@@ -112,10 +112,10 @@ def _compared(checkpoint: Checkpoint, validation: Validation, window: int) -> Co
     """Measure a small sample, and larger ones for as long as the result is in doubt."""
     ids = _ids(checkpoint, validation)
     recorded = checkpoint.training.recorded[validation.key]
-    theirs = validation.windows or len(ids) // window
+    theirs = validation.windows or ids.count // window
     count = max(1, int(min(FIRST_TOKENS, FIRST_WORK / checkpoint.parameters) / window))
     for _ in range(ROUNDS):
-        ours = measure(checkpoint, random_windows(validation.path, ids, window, count))
+        ours = measure(checkpoint, random_windows(ids, window, count))
         found = Comparison(ours, recorded, theirs)
         if found.is_settled:
             break
@@ -123,11 +123,11 @@ def _compared(checkpoint: Checkpoint, validation: Validation, window: int) -> Co
     return found
 
 
-def _ids(checkpoint: Checkpoint, validation: Validation) -> Ids:
-    ids = open_tokens(validation.path, checkpoint.sizes.vocab_size)[: validation.first_ids]
-    if len(ids) < validation.window:
+def _ids(checkpoint: Checkpoint, validation: Validation) -> TokenFile:
+    ids = open_tokens(validation.path, checkpoint.sizes.vocab_size)
+    if ids.count < validation.window:
         raise CheckpointError(f"{validation.path} is shorter than one window.")
-    return ids
+    return replace(ids, count=min(ids.count, validation.first_ids or ids.count))
 
 
 def _refusal(draft: Draft, validation: Validation, found: Comparison) -> str:

@@ -58,7 +58,7 @@ def _windows(checkpoint: Checkpoint, options: DataOptions, scratch: Path) -> Win
     budget = options.get("max_tokens") or (BUDGET_IF_SMALL if is_small else BUDGET)
     length, count = sizes.n_positions, max(1, budget // sizes.n_positions)
     if options.get("text") is None:
-        return windows_of_ids(path, open_tokens(path, sizes.vocab_size), length, count)
+        return windows_of_ids(open_tokens(path, sizes.vocab_size), length, count)
     if checkpoint.vocabulary is None:
         raise UsageError(
             f"{checkpoint.origin} has no tokenizer to encode {path} with. Name one with "
