@@ -2,11 +2,23 @@
 
 import errno
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EIO, errno.EMFILE)
+# How torch, C++, Rust, threads and the loader of libraries say it.
+NO_MEMORY = re.compile(
+    r"DefaultCPUAllocator|Cannot allocate memory|bad_alloc|\(os error (12|1455)\)|"
+    r"can't start new thread|failed to map segment"
+)
+NEED_LESS = (
+    "Close other programs, or raise the process's limit; one on address space (ulimit -v) must "
+    "also hold the files, which are mapped. To convert in less, lower --max-shard-size. Running "
+    "a model's own code, loading it and most exports need all of it at once."
+)
 # The gaps in RUN_IT, which a session fills in as far as it can.
 ANY_SOURCE, ANY_OUTPUT, ANY_MODEL = "-i CKPT", "-o OUT", "--model 'FILE.py:YourModel(...)'"
 # The one way to convert a fork that cannot be wrong, so it comes first wherever one is suspected.
@@ -52,6 +64,10 @@ class OutputError(PortError):
 
 class NetworkError(PortError):
     """A download or an upload failed."""
+
+
+class OutOfMemoryError(PortError, MemoryError):
+    """The system would not give the process more memory."""
 
 
 class VerificationError(PortError):
@@ -116,18 +132,48 @@ def unsupported(file: object, variant: str, next_step: str) -> CheckpointError:
     return CheckpointError(f"{file} is {variant}, which is not supported.", next_step)
 
 
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and those that led to it, even where it was raised `from None`."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether an error is the system's refusal of memory, in any library's words."""
+    is_refused = isinstance(error, OSError) and error.errno == errno.ENOMEM
+    is_said = not isinstance(error, PortError) and NO_MEMORY.search(str(error))
+    return bool(is_refused or is_said or isinstance(error, MemoryError))
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Report running out of memory as that, whatever it has been taken for on the way."""
+    earlier = sys.exception()
+    try:
+        yield
+    except OutOfMemoryError:
+        raise
+    except Exception as error:
+        if any(map(is_out_of_memory, takewhile(lambda each: each is not earlier, causes(error)))):
+            raise OutOfMemoryError("There is not enough memory.", NEED_LESS) from error
+        raise
+
+
 @contextmanager
 def parsing(file: object, what: str) -> Iterator[None]:
     """Report whatever a parser of untrusted bytes trips over as damage to the file."""
     try:
         yield
-    except PortError:
-        raise
-    except (KeyboardInterrupt, SystemExit):
+    except (PortError, KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # a panic in a Rust library is not an Exception
         if isinstance(error, OSError) and error.errno in DISK_TROUBLE:
             raise
+        if is_out_of_memory(error):  # as damage, a search would pass the file over
+            raise MemoryError from error
         detail = str(error).partition("\n")[0][:160] or type(error).__name__
         raise damaged(file, f"it is truncated or is not {what} ({detail})") from error
 

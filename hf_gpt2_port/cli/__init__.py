@@ -1,21 +1,21 @@
 """The gpt2-port command. Results go to standard output; progress and errors to standard error."""
 
-import json
 import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NoReturn, TextIO
+from typing import Any, NoReturn
 
 import hf_gpt2_port
-from hf_gpt2_port.cli.parser import build_parser
+from hf_gpt2_port.cli.parser import MalformedError, build_parser
+from hf_gpt2_port.cli.printing import show, show_json, warn
 from hf_gpt2_port.cli.process import take_over_process
-from hf_gpt2_port.errors import IncompleteRunError, PortError, VerificationError
+from hf_gpt2_port.errors import IncompleteRunError, PortError, VerificationError, explaining_memory
 from hf_gpt2_port.plumbing import conversion_json
 from hf_gpt2_port.plumbing.paths import stamp, user_path
 from hf_gpt2_port.plumbing.spelling import keeping_flags
 
-INTERRUPTED = 130
+MALFORMED, INTERRUPTED = 2, 130
 
 
 def run(command: str | None = None) -> NoReturn:
@@ -27,21 +27,32 @@ def run(command: str | None = None) -> NoReturn:
 
 def main(arguments: Sequence[str]) -> int:
     """Run a command line, and return its exit status."""
-    options = vars(build_parser().parse_args(arguments or ["--help"]))
-    command, as_json = options.pop("command"), options.pop("json", False)
-    output = options["output"] if command in ("convert", "export") else None
-    before = _identity(output)
+    as_json, output, before = "--json" in arguments, None, None
     try:
+        options = vars(build_parser().parse_args(arguments or ["--help"]))
+        command, as_json = options.pop("command"), options.pop("json", False)
+        output = options["output"] if command in ("convert", "export") else None
+        before = _identity(output)
         return _answer(command, options, as_json)
+    except MalformedError as error:
+        warn(f"{error.usage}{error.program}: error: {error}")
+        return _failure(MALFORMED, str(error), as_json)
     except KeyboardInterrupt:
         # The disk is asked, since an interrupt can come between any two steps.
         if output is None:
-            _print("Interrupted.", sys.stderr)
+            message = "Interrupted."
         elif _identity(output) == before:
-            _print("Interrupted. Any earlier output is intact.", sys.stderr)
+            message = "Interrupted. Any earlier output is intact."
         else:
-            _print(f"Interrupted, but the new output is in place: {output}", sys.stderr)
-        return INTERRUPTED
+            message = f"Interrupted, but the new output is in place: {output}"
+        warn(message)
+        return _failure(INTERRUPTED, message, as_json)
+
+
+def _failure(status: int, message: str, as_json: bool, **details: Any) -> int:
+    if as_json:
+        show_json(**{"ok": False, "error": message, "problems": []} | details)
+    return status
 
 
 def _identity(output: str | None) -> object:
@@ -55,28 +66,22 @@ def _identity(output: str | None) -> object:
 
 def _answer(command: str, options: dict[str, Any], as_json: bool) -> int:
     try:
-        with keeping_flags():
+        with keeping_flags(), explaining_memory():
             result = _call(command, options)
-    except IncompleteRunError as error:
-        failure = {"ok": False, "error": str(error), "problems": [], **error.run.to_dict()}
-        _print(f"error: {error}", sys.stderr)
-        _print(json.dumps(failure, indent=2) if as_json else str(error.run))
-        return 1
     except PortError as error:
-        is_answer = command == "verify" and isinstance(error, VerificationError)
-        if as_json:
-            problems = error.problems if isinstance(error, VerificationError) else []
-            _print(json.dumps({"ok": False, "error": str(error), "problems": problems}, indent=2))
-        if not is_answer:
-            _print(f"error: {error}", sys.stderr)
-        elif not as_json:
-            _print(str(error))
-        return 1
-    if as_json:
-        _print(json.dumps({"ok": True, **result.to_dict()}, indent=2))
-    else:
-        _print(f"{result}\n\n{options['folder']} matches." if command == "verify" else str(result))
-    return 0
+        is_mismatch = isinstance(error, VerificationError)
+        if not (is_mismatch and command == "verify"):
+            warn(f"error: {error}")
+        elif not as_json:  # it is the answer
+            show(str(error))
+        details: dict[str, Any] = {"problems": getattr(error, "problems", [])}
+        if isinstance(error, IncompleteRunError):
+            details |= error.run.to_dict()
+            if not as_json:
+                show(str(error.run))
+        return _failure(1, str(error), as_json, **details)
+    text = f"{result}\n\n{options['folder']} matches." if command == "verify" else str(result)
+    return 0 if (show_json(ok=True, **result.to_dict()) if as_json else show(text)) else 1
 
 
 def _call(command: str, options: dict[str, Any]) -> Any:
@@ -87,12 +92,3 @@ def _call(command: str, options: dict[str, Any]) -> Any:
 
         return download(**options, progress=True)
     return getattr(hf_gpt2_port, command)(**options, progress=True)
-
-
-def _print(text: str, stream: TextIO | None = None) -> None:
-    """Print text with its control codes escaped, since names come from untrusted files."""
-    stream = stream or sys.stdout
-    safe = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
-    encoding = stream.encoding or "utf-8"
-    with suppress(BrokenPipeError):
-        print(safe.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

@@ -2,7 +2,7 @@
 
 from argparse import SUPPRESS, Action, ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from hf_gpt2_port.formats.registry import format_names
 from hf_gpt2_port.options import (
@@ -43,6 +43,19 @@ GROUPS = {
 }
 
 
+class MalformedError(Exception):
+    """A command line that cannot be parsed."""
+
+    def __init__(self, message: str, parser: ArgumentParser) -> None:
+        super().__init__(message)
+        self.usage, self.program = parser.format_usage(), parser.prog
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise MalformedError(message, self)
+
+
 class _Once(Action):
     """Refuses a second value, where argparse would silently keep the last."""
 
@@ -60,7 +73,7 @@ ONCE: dict[str, Any] = {"action": _Once, "required": True}
 
 def build_parser() -> ArgumentParser:
     """Build the parser of all the commands."""
-    parser = ArgumentParser(
+    parser = _Parser(
         prog="gpt2-port",
         description="Convert GPT-2 checkpoints to a verified Hugging Face folder, and back.",
         epilog=EXAMPLES,

@@ -18,7 +18,7 @@ def read_hdf5(path: Path, files: SourceFiles) -> Contents:
     tree: dict[str, LazyTensor | None] = {}
 
     def visit(name: str, node: Any) -> None:
-        limits.enforce(path, "entries", len(tree), limits.ENTRIES)
+        limits.enforce(path, "entries", len(tree) + 1, limits.ENTRIES)
         if not isinstance(node, h5py.Dataset):
             return
         dtype, offset = node.dtype, node.id.get_offset()

@@ -77,18 +77,22 @@ def _read(path: Path, kind: Kind | None, files: SourceFiles) -> Contents:
     raise unrecognised(path)
 
 
-def _open_shards(path: Path, files: SourceFiles) -> StateDict:
-    index = files.json(path)
-    places = index.get("weight_map")
+def shard_names(path: Path, files: SourceFiles) -> list[str]:
+    """List the files that an index names, each once."""
+    places = files.json(path).get("weight_map")
     # Keras lists several shards for a layer that they share.
     listed = places.values() if isinstance(places, dict) else []
     names = [name for each in listed for name in (each if isinstance(each, list) else [each])]
     if not names or not all(isinstance(name, str) for name in names):
         raise damaged(path, "its weight_map lists no shards")
+    if outside := [name for name in names if name in ("", "..") or Path(name).name != name]:
+        raise damaged(path, f"it names a shard outside its own folder, {outside[0]}")
+    return list(dict.fromkeys(names))
+
+
+def _open_shards(path: Path, files: SourceFiles) -> StateDict:
     whole = StateDict()
-    for name in dict.fromkeys(names):
-        if name in ("", "..") or Path(name).name != name:
-            raise damaged(path, f"it names a shard outside its own folder, {name}")
+    for name in shard_names(path, files):
         shard = files.use(beside(path, name) or path.with_name(name))
         part = _open(shard, sniff(shard), files)
         if repeated := sorted(whole.tensors.keys() & part.tensors.keys()):
@@ -99,5 +103,5 @@ def _open_shards(path: Path, files: SourceFiles) -> StateDict:
         whole.tensors |= part.tensors
         whole.checks += part.checks
         whole.kind, whole.has_byteorder, whole.writer = part.kind, part.has_byteorder, part.writer
-    whole.tensors = with_twins(whole.tensors, index.get("metadata"))
+    whole.tensors = with_twins(whole.tensors, files.json(path).get("metadata"))
     return whole

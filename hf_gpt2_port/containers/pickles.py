@@ -5,8 +5,9 @@ would have been a class, a function or an instance becomes an `Opaque` record of
 """
 
 import pickletools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import IO, Any, cast
 
 from hf_gpt2_port.containers.contents import Buffer, Opaque
@@ -82,9 +83,10 @@ def read_pickle(
     """Read the next pickle in `stream`. `interpret` may put a value in place of a call."""
     machine = _Machine(interpret, persistent)
     with parsing(stream.file, "a valid pickle"):
-        for step, (opcode, argument) in enumerate(stream.instructions()):
+        for step, (opcode, argument) in enumerate(stream.instructions(), 1):
             limits.enforce(stream.file, "pickle instructions", step, limits.PICKLE_STEPS)
             machine.play(opcode, argument)
+        limits.enforce(stream.file, "levels of nesting", _depth(machine.stack[-1]), limits.NESTING)
         return machine.stack.pop()
 
 
@@ -97,6 +99,32 @@ def fields(value: Any) -> dict[Any, Any]:
     return next(
         (state for state in (value.items, *states) if isinstance(state, dict) and state), {}
     )
+
+
+def _depth(tree: Any) -> int:
+    """Count the levels of containers, by the shortest way to each, since there may be cycles."""
+    level, seen, depth = [tree], {id(tree)}, 0
+    while inner := [child for value in level for child in _inside(value)]:
+        containers = (child for child in inner if isinstance(child, dict | list | tuple | Opaque))
+        level = list({id(child): child for child in containers if id(child) not in seen}.values())
+        seen |= set(map(id, level))
+        depth += 1
+    return depth
+
+
+def _inside(value: Any) -> Iterable[Any]:
+    if not isinstance(value, Opaque):
+        return (
+            value.values()
+            if isinstance(value, dict)
+            else value
+            if isinstance(value, list | tuple)
+            else ()
+        )
+    # An object is one level with its attributes, and a module with its submodules.
+    state = value.state if isinstance(value.state, dict) else {"": value.state}
+    parts = (value.args, value.elements, value.items.values(), state.values())
+    return chain(*parts, fields(state.get("_modules")).values())
 
 
 class _Machine:

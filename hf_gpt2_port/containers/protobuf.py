@@ -1,4 +1,7 @@
-"""The protobuf wire format, enough to read TensorFlow's index without TensorFlow."""
+"""The protobuf wire format, enough for TensorFlow's index and a SentencePiece model.
+
+The schema that sentencepiece ships needs the newest protobuf, which few environments can have.
+"""
 
 from collections import defaultdict
 from io import BytesIO
@@ -22,6 +25,9 @@ class Message:
                 self._fields[number].append(read_exactly(stream, size))
             else:
                 raise ValueError(f"protobuf wire type {wire_type}")
+
+    def __contains__(self, number: int) -> bool:
+        return bool(self._fields[number])
 
     def integer(self, number: int, default: int = 0) -> int:
         """Return a field that is a number."""

@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
-from huggingface_hub import ModelCard
 
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import UsageError
+from hf_gpt2_port.hf_folder.metadata import Card
 from hf_gpt2_port.hf_folder.names import CARD
 from hf_gpt2_port.hf_folder.usage import usage
 from hf_gpt2_port.model.activations import GELU_FORMS, canonical
 from hf_gpt2_port.model.checkpoint import Checkpoint
+from hf_gpt2_port.model.vocabulary import Vocabulary
 from hf_gpt2_port.options import CardOptions, texts
 from hf_gpt2_port.plumbing.arguments import flag_name
 from hf_gpt2_port.plumbing.paths import user_path
@@ -37,7 +39,7 @@ HEADINGS = {
 }
 
 
-def starting_card(options: CardOptions, scratch: Path) -> ModelCard:
+def starting_card(options: CardOptions, scratch: Path) -> Card:
     """Return the user's card, or a blank one, with the metadata that the options give."""
     text = "# GPT-2\n"
     if given_card := options.get("card"):
@@ -45,15 +47,11 @@ def starting_card(options: CardOptions, scratch: Path) -> ModelCard:
         if not path.is_file():
             raise UsageError(f"{path} is not a file. Pass --card a Markdown file.")
         text = SourceFiles(scratch).text(path)
-    has_metadata = text.lstrip().startswith("---")
-    try:
-        card = ModelCard(text if has_metadata else f"---\ntags: []\n---\n{text}")
-    except (ValueError, TypeError, yaml.YAMLError) as error:
-        cause = " ".join(str(error).split())[:160]
-        raise UsageError(f"The metadata at the top of {given_card} is not valid: {cause}") from None
+    # The Hub knows its licences and languages in lower case only.
+    languages = (code for each in texts(options.get("language")) for code in each.split(","))
     given = {
-        "license": options.get("license"),
-        "language": [c.strip() for each in texts(options.get("language")) for c in each.split(",")],
+        "license": (licence := options.get("license")) and licence.lower(),
+        "language": [code.strip().lower() for code in languages],
         "base_model": options.get("base_model"),
     }
     for key, value in given.items():
@@ -62,21 +60,23 @@ def starting_card(options: CardOptions, scratch: Path) -> ModelCard:
                 f"{flag_name(key)} must be an identifier as the Hub uses them, such as "
                 "mit, de or openai-community/gpt2."
             )
-        if value:
-            card.data[key] = value
-    return card
+    try:
+        card = Card.parse(text).with_entries({key: value for key, value in given.items() if value})
+        tags = list(dict.fromkeys([*card.words("tags"), *TAGS]))
+        card = card.with_entries({"tags": tags, "library_name": "transformers"})
+        return Card.parse(str(card))  # what was replaced may have held an anchor
+    except (yaml.YAMLError, RecursionError) as error:
+        cause = " ".join(str(error).split())[:160]
+        raise UsageError(f"The metadata at the top of {given_card} is not valid: {cause}") from None
 
 
-def write_card(card: ModelCard, checkpoint: Checkpoint, report: Report, folder: Path) -> None:
+def write_card(card: Card, checkpoint: Checkpoint, report: Report, folder: Path) -> None:
     """Write the folder's card: the user's own text, then our section on the conversion."""
-    tags = card.data.get("tags") or []
-    card.data["tags"] = list(dict.fromkeys([*(tags if isinstance(tags, list) else [tags]), *TAGS]))
-    card.data["library_name"] = "transformers"
-    card.data["pipeline_tag"] = report.model["task"]
+    card = card.with_entries({"pipeline_tag": report.model["task"]})
     # A card that we wrote before may come back as the user's own.
     own = re.sub(rf"{START}.*?{END}", "", card.text, flags=re.DOTALL).strip()
-    card.text = f"\n{own}\n\n{START}\n\n{_section(checkpoint, report)}\n\n{END}\n"
-    (folder / CARD).write_text(card.content, encoding="utf-8", newline="\n")
+    card = replace(card, text=f"\n{own}\n\n{START}\n\n{_section(checkpoint, report)}\n\n{END}\n")
+    (folder / CARD).write_text(str(card), encoding="utf-8", newline="\n")
 
 
 def without_our_claims(card: bytes, where: object) -> bytes:
@@ -131,6 +131,9 @@ def _gguf(checkpoint: Checkpoint) -> str:
     obstacles = {
         "it is a classifier": checkpoint.is_classifier,
         "it does not come with GPT-2's vocabulary": not (vocabulary and vocabulary.is_gpt2),
+        "its tokenizer splits or frames a text otherwise than GPT-2's": bool(
+            vocabulary and vocabulary.is_gpt2 and not _encodes_as_gpt2(vocabulary)
+        ),
         "its MLP is not four times its width": sizes.n_inner != 4 * sizes.n_embd,
         "its activation is not a GELU": canonical(settings.activation_function) not in GELU_FORMS,
         "its attention is scaled differently": not settings.has_usual_attention_scale,
@@ -138,6 +141,13 @@ def _gguf(checkpoint: Checkpoint) -> str:
     if reasons := [reason for reason, holds in obstacles.items() if holds]:
         return f"llama.cpp cannot run this model as GGUF: {reasons[0]}."
     return "llama.cpp's `convert_hf_to_gguf.py` can turn this folder into GGUF."
+
+
+def _encodes_as_gpt2(vocabulary: Vocabulary) -> bool:
+    """Tell whether ordinary text gets GPT-2's ids, by which llama.cpp recognises a tokenizer."""
+    added = (token["content"] for token in vocabulary.spec["added_tokens"])
+    is_plain = vocabulary.encode("a") == [vocabulary.ids["a"]]
+    return is_plain and all(re.fullmatch(r"<.+>|\[.+\]", token) for token in added)
 
 
 def _bullets(lines: Sequence[str]) -> str:

@@ -1,26 +1,24 @@
 """List a repository on the Hub, and fetch single files from it."""
 
-import glob
+import json
 import shutil
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote
 
-from huggingface_hub import (
-    get_cached_repo_tree,
-    hf_hub_download,
-    snapshot_download,
-    try_to_load_from_cache,
-)
+from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
 
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import NetworkError, UsageError
 from hf_gpt2_port.hf_folder.names import DESCRIBES_A_CHECKPOINT
-from hf_gpt2_port.hub.client import talking_to_hub
+from hf_gpt2_port.hub.client import status_of, talking_to_hub
 from hf_gpt2_port.model.checkpoint import GPT2_REPOSITORY
 from hf_gpt2_port.plumbing import limits
-from hf_gpt2_port.plumbing.paths import IRRELEVANT
+from hf_gpt2_port.plumbing.paths import IRRELEVANT, cache_folder, write_json
+
+TIMEOUT = 20.0
 
 
 class Snapshot:
@@ -33,30 +31,26 @@ class Snapshot:
         self.address, self.repo = address, repo
         self.folder = Path(tempfile.mkdtemp(dir=files.scratch))
         files.unpacked[self.folder] = Path(f"hf:{repo}" + (f"@{revision}" if revision else ""))
-        with talking_to_hub(f"download {address}"):
-            # Fetching nothing still caches the listing, which is what works offline.
-            cached = snapshot_download(repo, revision=revision, allow_patterns=[])
-            self.commit = Path(str(cached)).name
-            listing = get_cached_repo_tree(repo, revision=self.commit)
+        self.commit, sizes = _listing(address, repo, revision)
         self.sizes = {
-            self.folder / entry.path: entry.size
-            for entry in sorted(listing, key=lambda entry: entry.path)
-            if not any(map(IRRELEVANT.fullmatch, entry.path.split("/")))
-            and not Path(entry.path).anchor
+            self.folder / name: size
+            for name, size in sorted(sizes.items())
+            if not any(map(IRRELEVANT.fullmatch, name.split("/"))) and not Path(name).anchor
         }
 
     def fetch(self, paths: Iterable[Path], *, are_weights: bool = False) -> None:
         """Link weights, and copy the rest: a link that leads out of a project is not followed."""
-        names = [path.relative_to(self.folder).as_posix() for path in paths if not path.exists()]
-        if not names:
-            return
+        missing = [path for path in dict.fromkeys(paths) if not path.exists()]
+        names = [path.relative_to(self.folder).as_posix() for path in missing]
         with talking_to_hub(f"download {self.address}"):
-            patterns = list(map(glob.escape, names))
-            cached = snapshot_download(self.repo, revision=self.commit, allow_patterns=patterns)
-        for name in names:
-            original, path = Path(str(cached), name), self.folder / name
+            cached = [str(hf_hub_download(self.repo, n, revision=self.commit)) for n in names]
+        for original, path in zip(cached, missing, strict=True):
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.symlink_to(original) if are_weights else shutil.copyfile(original, path)
+            if are_weights:
+                with suppress(OSError):  # on Windows, making a link is a privilege
+                    path.symlink_to(original)
+            if not path.exists():
+                shutil.copyfile(original, path)
 
     def fetch_side_files(self, folder: Path) -> None:
         """Fetch the settings and tokenizers in this folder and in those above it."""
@@ -71,6 +65,25 @@ class Snapshot:
                 for place in places
             )
         )
+
+
+def _listing(address: str, repo: str, revision: str | None) -> tuple[str, dict[str, int]]:
+    """Return a revision's commit and its files' sizes: the last ones seen, if the Hub is away."""
+    kept = cache_folder() / "listings" / quote(f"{repo}@{revision or 'main'}.json", safe="")
+    try:
+        with talking_to_hub(f"download {address}"):
+            info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=TIMEOUT)
+    except NetworkError as error:
+        if status_of(error) not in range(400, 429):
+            with suppress(OSError, ValueError):
+                commit, sizes = json.loads(kept.read_bytes())
+                return commit, sizes
+        raise
+    listing = str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    with suppress(OSError):  # it only serves the next call
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        write_json(kept, listing)
+    return listing
 
 
 def is_cached(repo: str) -> bool:

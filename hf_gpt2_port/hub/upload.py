@@ -37,7 +37,7 @@ class Repository:
 
     def check(self) -> ModelInfo | None:
         """Refuse all that can be refused before a byte is sent, and describe what is there."""
-        with talking_to_hub(f"push to {self.repo_id}"):
+        with talking_to_hub(f"push to {self.repo_id}", "write"):
             if not get_token():
                 raise NetworkError(
                     f"Could not push to {self.repo_id}: no token was found. {LOG_IN}"
@@ -57,7 +57,7 @@ class Repository:
         info = self.check()
         stale = [name for name in _names(info) if belongs_to_model(name) and name not in files]
         private = bool(info.private) if info else not self.options.get("public")
-        with talking_to_hub(f"push to {self.repo_id}"):
+        with talking_to_hub(f"push to {self.repo_id}", "write"):
             if info is None:  # not exist_ok: one that appeared meanwhile may be public, or in use
                 self.api.create_repo(self.repo_id, private=private)
             if self.revision and not self.revision.startswith("refs/pr/"):

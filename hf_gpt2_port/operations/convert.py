@@ -12,7 +12,7 @@ from hf_gpt2_port.hf_folder.usage import literal, usage
 from hf_gpt2_port.model.checkpoint import Checkpoint
 from hf_gpt2_port.operations.convert_all import Run, convert_all
 from hf_gpt2_port.operations.pipeline import prepare
-from hf_gpt2_port.operations.session import writing
+from hf_gpt2_port.operations.session import Session, writing
 from hf_gpt2_port.options import (
     SWITCH,
     AnySource,
@@ -65,22 +65,24 @@ def convert(
 def _convert_one(source: AnySource, destination: Path, options: ConvertOptions) -> Report:
     upload = _planned_upload(options)
     with writing(source, destination, options) as (session, stage):
-        card = starting_card(options, stage.scratch)
-        # Rename, transpose and pad.
-        prepared = prepare(session, for_transformers=True)
-        ask(padding_questions(prepared.checkpoint))
-        # These are the very tensors that verification will find in the folder.
-        checkpoint = with_loss_on_data(prepared.checkpoint, options, stage.scratch)
-        # Load into a stock model with strict=False, and save it.
-        _save(checkpoint, stage, options)
-        measured, answer = _verify_and_sample(
-            checkpoint, prepared.exact, stage, options.get("prompt")
-        )
-        report = session.report(checkpoint, verification=measured, sample=answer)
-        write_card(card, checkpoint, report, stage.folder)
-        files = conversion_json.write_record(stage.folder, report.to_record())
-    url, example = upload(destination), usage(checkpoint, literal(destination))
-    return replace(report, output=str(destination), files=files, usage=example, url=url)
+        report = _fill(stage, session, literal(destination), options)
+    return replace(report, output=str(destination), url=upload(destination))
+
+
+def _fill(stage: Stage, session: Session, location: str, options: ConvertOptions) -> Report:
+    card = starting_card(options, stage.scratch)
+    # Rename, transpose and pad.
+    prepared = prepare(session, for_transformers=True)
+    ask(padding_questions(prepared.checkpoint))
+    # These are the very tensors that verification will find in the folder.
+    checkpoint = with_loss_on_data(prepared.checkpoint, options, stage.scratch)
+    # Load into a stock model with strict=False, and save it.
+    _save(checkpoint, stage, options)
+    measured, answer = _verify_and_sample(checkpoint, prepared.exact, stage, options.get("prompt"))
+    report = session.report(checkpoint, verification=measured, sample=answer)
+    write_card(card, checkpoint, report, stage.folder)
+    files = conversion_json.write_record(stage.folder, report.to_record())
+    return replace(report, files=files, usage=usage(checkpoint, location))
 
 
 # Imports are late from here on, so that a refusal waits for neither transformers nor the Hub.

@@ -1,6 +1,5 @@
 """`convert --all`: every checkpoint of a run in one process, each to its own subfolder."""
 
-import gc
 import os
 from collections.abc import Callable
 from contextlib import closing
@@ -9,7 +8,13 @@ from pathlib import Path
 from typing import Any, cast
 
 from hf_gpt2_port.containers.pickles import fields
-from hf_gpt2_port.errors import IncompleteRunError, OutputError, PortError, UsageError
+from hf_gpt2_port.errors import (
+    IncompleteRunError,
+    OutputError,
+    PortError,
+    UsageError,
+    explaining_memory,
+)
 from hf_gpt2_port.formats.toolkit.training import training_numbers
 from hf_gpt2_port.model.activations import canonical
 from hf_gpt2_port.operations.score import score
@@ -88,7 +93,6 @@ def convert_all(source: AnySource, output: Path, options: ConvertOptions, one: C
     with progress.showing(bool(options.get("progress"))):
         for name in progress.track(found, "Converting", "checkpoint"):
             outcomes.append(_outcome(found[name], output / name, options, one))
-            gc.collect(0)  # the command has the collector off, and models are cycles
     run = Run(outcomes)
     if failed := [each for each in outcomes if each.error]:
         causes = {
@@ -109,7 +113,8 @@ def _outcome(found: Located, output: Path, options: ConvertOptions, one: Convert
             return replace(
                 failed, status=KEPT, training=training, loss=_kept_loss(record, output, options)
             )
-        report = one(found, output, options)
+        with explaining_memory():
+            report = one(found, output, options)
     except PortError as error:
         return replace(failed, error=str(error))
     except OSError as error:

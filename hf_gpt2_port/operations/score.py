@@ -5,7 +5,7 @@ from typing import Unpack
 
 from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.operations.pipeline import prepare
-from hf_gpt2_port.operations.session import reading
+from hf_gpt2_port.operations.session import Session, reading
 from hf_gpt2_port.options import AnySource, ScoreOptions
 from hf_gpt2_port.plumbing.arguments import checked
 from hf_gpt2_port.report import Result, loss_in_words, table, training_in_words
@@ -46,18 +46,22 @@ def score(source: AnySource, **options: Unpack[ScoreOptions]) -> Score:
     if data_path(options) is None:
         raise UsageError("There is nothing to measure the loss on. Pass --text or --tokens a file.")
     with reading(source, options) as session:
-        has_text = options.get("text") is not None
-        checkpoint = prepare(session, needs_tokenizer=has_text, may_be_refuted=True).checkpoint
-        checkpoint = with_loss_on_data(checkpoint, options, session.files.scratch)
-        measured, notes = checkpoint.losses, checkpoint.notes
-        return Score(
-            session.files.as_given(checkpoint.origin),
-            measured["loss"],
-            measured["perplexity"],
-            int(measured["tokens"]),
-            measured.get("loss_error"),
-            window=checkpoint.sizes.n_positions,
-            training=dict(checkpoint.training.recorded),
-            assumptions=list(notes.assumptions),
-            notices=list(map(session.files.as_given, notes.notices)),
-        )
+        return _measure(session, options)
+
+
+def _measure(session: Session, options: ScoreOptions) -> Score:
+    has_text = options.get("text") is not None
+    checkpoint = prepare(session, needs_tokenizer=has_text, may_be_refuted=True).checkpoint
+    checkpoint = with_loss_on_data(checkpoint, options, session.files.scratch)
+    measured, notes = checkpoint.losses, checkpoint.notes
+    return Score(
+        session.files.as_given(checkpoint.origin),
+        measured["loss"],
+        measured["perplexity"],
+        int(measured["tokens"]),
+        measured.get("loss_error"),
+        window=checkpoint.sizes.n_positions,
+        training=dict(checkpoint.training.recorded),
+        assumptions=list(notes.assumptions),
+        notices=list(map(session.files.as_given, notes.notices)),
+    )

@@ -1,6 +1,5 @@
 """What surrounds the steps of every operation: its source's files, and the stage for its output."""
 
-import gc
 import os
 import shlex
 import tempfile
@@ -20,6 +19,7 @@ from hf_gpt2_port.model.vocabulary import Vocabulary
 from hf_gpt2_port.options import AnySource, ExportOptions, ModelOptions, ReadOptions, answers
 from hf_gpt2_port.plumbing import progress
 from hf_gpt2_port.plumbing.hashing import Hasher
+from hf_gpt2_port.plumbing.mappings import letting_go
 from hf_gpt2_port.plumbing.memory import reusing_memory
 from hf_gpt2_port.plumbing.staging import Stage, staged
 from hf_gpt2_port.report import Report
@@ -78,7 +78,10 @@ class Session:
 def reading(
     source: AnySource, options: ReadOptions, stage: Stage | None = None
 ) -> Iterator[Session]:
-    """Open a session, which fails at its end if a file that it read has changed meanwhile."""
+    """Open a session, which fails at its end if a file that it read has changed meanwhile.
+
+    Do the work in a function, so that no tensor is left when the session's files go.
+    """
     with ExitStack() as stack:
         enter = stack.enter_context
         enter(progress.showing(bool(options.get("progress"))))
@@ -87,10 +90,11 @@ def reading(
         enter(reusing_memory())
         if torch.get_default_device().type != "cpu":
             enter(torch.device("cpu"))
-        if stage:
-            files = SourceFiles(stage.scratch, enter(closing(Hasher())))
-        else:
-            files = SourceFiles(Path(enter(tempfile.TemporaryDirectory(prefix="gpt2-port-"))))
+        work = (
+            stage.work if stage else Path(enter(tempfile.TemporaryDirectory(prefix="gpt2-port-")))
+        )
+        enter(letting_go(work))
+        files = SourceFiles(stage.scratch, enter(closing(Hasher()))) if stage else SourceFiles(work)
         if isinstance(source, str | os.PathLike):
             files.fill_ins[ANY_SOURCE] = f"-i {shlex.quote(os.fspath(source))}"
         with _explaining_errors(files, stage):
@@ -113,8 +117,6 @@ def writing(
         with reading(source, options, stage) as session:
             session.files.fill_ins[ANY_OUTPUT] = f"-o {shlex.quote(str(output))}"
             yield session, stage
-        if os.name == "nt":  # Windows cannot rename a folder while a file in it is mapped
-            gc.collect()
         stage.place()
 
 

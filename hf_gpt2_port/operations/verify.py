@@ -11,7 +11,7 @@ from hf_gpt2_port.errors import VerificationError
 from hf_gpt2_port.formats.toolkit.settings import apply_recorded
 from hf_gpt2_port.model.checkpoint import GPT2_REPOSITORY, Checkpoint, Draft
 from hf_gpt2_port.operations.pipeline import prepare
-from hf_gpt2_port.operations.session import reading
+from hf_gpt2_port.operations.session import Session, reading
 from hf_gpt2_port.options import (
     ADDRESS,
     ANSWERS,
@@ -38,30 +38,35 @@ def verify(
     The folder may have another dtype, other dropout, and padding that takes no probability.
     """
     with reading(source, options) as session:
-        files = session.files
-        path = obtain(folder, files, options.get("base_url")).path
-        stored = stored_tensors(path, files.scratch)
-        written = conversion_json.read_record(path) or {}
-        session = replace(session, options=_earlier_answers(written) | dict(options))
-        as_told = partial(_as_it_was_told, written=written, where=path / conversion_json.NAME)
-        exact = prepare(session, amend=as_told).checkpoint
-        checkpoint = _as_the_folder_pads(exact, written, path, files)
+        return _compare(session, folder, options)
 
-        from hf_gpt2_port.hf_folder.stock_model import quiet_transformers
-        from hf_gpt2_port.verification.allowances import with_the_folders_choices
-        from hf_gpt2_port.verification.folder import check_folder, load_config
-        from hf_gpt2_port.verification.live_module import compare_with_module
 
-        with quiet_transformers():
-            checkpoint = with_the_folders_choices(checkpoint, stored, load_config(path))
-            findings = check_folder(checkpoint, path, stored, every_token=True)
-            compare_with_module(findings, checkpoint, exact)
-        # Where we wrote a tokenizer, a gap means that something has changed since.
-        if findings.problems or (findings.gaps and written.get("tokenizer")):
-            headline = f"{folder} does not match {checkpoint.origin}:"
-            raise VerificationError(headline, findings.problems + findings.gaps)
-        checkpoint = checkpoint.noting("limits", *findings.gaps)
-        return session.report(checkpoint, verification=findings.measured)
+def _compare(session: Session, folder: PathLike, options: ReadOptions) -> Report:
+    files = session.files
+    path = obtain(folder, files, options.get("base_url")).path
+    stored = stored_tensors(path, files.scratch)
+    written = conversion_json.read_record(path) or {}
+    session = replace(session, options=_earlier_answers(written) | dict(options))
+    as_told = partial(_as_it_was_told, written=written, where=path / conversion_json.NAME)
+    exact = prepare(session, amend=as_told).checkpoint
+    checkpoint = _as_the_folder_pads(exact, written, path, files)
+
+    from hf_gpt2_port.hf_folder.stock_model import quiet_transformers
+    from hf_gpt2_port.verification.allowances import with_the_folders_choices
+    from hf_gpt2_port.verification.folder import check_folder, load_config
+    from hf_gpt2_port.verification.live_module import compare_with_module
+
+    with quiet_transformers():
+        checkpoint = with_the_folders_choices(checkpoint, stored, load_config(path))
+        findings = check_folder(checkpoint, path, stored, every_token=True)
+        compare_with_module(findings, checkpoint, exact)
+    # Where we wrote a tokenizer, a gap means that something has changed since.
+    if findings.problems or (findings.gaps and written.get("tokenizer")):
+        headline = f"{folder} does not match {checkpoint.origin}:"
+        raise VerificationError(headline, findings.problems + findings.gaps)
+    flaws = (f"on decomposed text (NFD), {flaw}; convert it again" for flaw in findings.flaws)
+    checkpoint = checkpoint.noting("limits", *findings.gaps, *flaws)
+    return session.report(checkpoint, verification=findings.measured)
 
 
 def _earlier_answers(written: dict[str, Any]) -> Any:

@@ -6,7 +6,7 @@ from functools import wraps
 from inspect import Parameter, signature
 from typing import Any, NamedTuple, ParamSpec, TypeVar, get_args
 
-from hf_gpt2_port.errors import UsageError
+from hf_gpt2_port.errors import UsageError, explaining_memory
 from hf_gpt2_port.plumbing.spelling import naming_keywords
 
 Arguments = ParamSpec("Arguments")
@@ -66,6 +66,7 @@ def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
 
     @wraps(function)
     @naming_keywords(switches)
+    @explaining_memory()
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         try:
             if unknown := kwargs.keys() - whole.parameters.keys():

@@ -28,6 +28,7 @@ class Hasher:
         """Give up what is unfinished, and wait for the thread to end."""
         self._closed.set()
         self._thread.shutdown(cancel_futures=True)
+        self._digests.clear()  # an error among them holds its mapping
 
     def _sha256(self, path: Path) -> str:
         digest, data = hashlib.sha256(), memoryview(map_file(path))

@@ -23,6 +23,10 @@ def locked(path: Path, *, wait: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(OSError):
-            path.unlink()
+        try:
+            path.unlink(missing_ok=True)  # while it is held, or a waiter could get a dead file
+        except OSError:  # Windows removes no open file, and so none that another has by now
+            lock.release()
+            with suppress(OSError):
+                path.unlink()
         lock.release()

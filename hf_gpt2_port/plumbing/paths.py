@@ -61,3 +61,8 @@ def map_file(path: Path) -> mmap.mmap:
     """Map a whole file, read-only."""
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def cache_folder() -> Path:
+    """Return where this tool keeps what it has downloaded."""
+    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hf-gpt2-port"

@@ -24,7 +24,7 @@ def showing(wanted: bool) -> Iterator[None]:
 
 def is_shown() -> bool:
     """Tell whether bars are wanted and there is a terminal to draw them on."""
-    return _wanted.get() and sys.stderr.isatty()
+    return _wanted.get() and sys.stderr is not None and sys.stderr.isatty()
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.options import PathLike
-from hf_gpt2_port.plumbing.paths import user_path
+from hf_gpt2_port.plumbing.paths import cache_folder, user_path
 from hf_gpt2_port.sources.candidates import Obtained
 
 
@@ -31,7 +31,7 @@ def obtain(
         from hf_gpt2_port.sources.hub_choice import download_source
 
         return download_source(str(address), files, weights=weights, adapter=adapter)
-    from hf_gpt2_port.sources.openai_release import cache_folder, download_release
+    from hf_gpt2_port.sources.openai_release import download_release
 
     size = str(address).removeprefix("openai:")
-    return Obtained(download_release(size, cache_folder(), base_url))
+    return Obtained(download_release(size, cache_folder() / "openai", base_url))

@@ -4,8 +4,11 @@ import re
 from collections.abc import Container
 from functools import partial
 from pathlib import Path
+from urllib.parse import unquote
 
 from hf_gpt2_port.containers import zero
+from hf_gpt2_port.containers.opening import shard_names
+from hf_gpt2_port.containers.sniffing import Kind, sniff
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import USE_THE_ORIGINAL, CheckpointError, UsageError, some
 from hf_gpt2_port.formats.huggingface.folder import RUN_FILES
@@ -14,7 +17,11 @@ from hf_gpt2_port.hub.download import Snapshot
 from hf_gpt2_port.sources import candidates
 from hf_gpt2_port.sources.candidates import Obtained
 
-ADDRESS = re.compile(r"hf:(?P<repo>[\w.-]+(/[\w.-]+)?)(@(?P<revision>[^/]+))?(/(?P<inner>.+?))?/?")
+# As in the Hub's own addresses, any other slash in a revision is written %2F.
+ADDRESS = re.compile(
+    r"hf:(//)?(?P<repo>[\w.-]+(/[\w.-]+)?)"
+    r"(@(?P<revision>refs/(pr/\d+|convert/[\w.-]+)|[^/]+))?(/(?P<inner>.+?))?/?"
+)
 OTHER_SUFFIXES = (".gguf", ".onnx", ".pb")
 
 
@@ -25,7 +32,9 @@ def download_source(
     parts = ADDRESS.fullmatch(address)
     if parts is None or ".." in (parts["inner"] or "").split("/"):
         raise UsageError(f"{address} must have the form hf:org/name[@revision][/file].")
-    repository = Snapshot(address, parts["repo"], parts["revision"], files)
+    repository = Snapshot(
+        address, parts["repo"], parts["revision"] and unquote(parts["revision"]), files
+    )
     top, listing = repository.folder, repository.sizes
     named = top / (parts["inner"] or "").lstrip("/")
     if named.name in candidates.POINTERS and named in listing:
@@ -51,6 +60,11 @@ def download_source(
     if chosen.path.name == zero.WHOLE_MODEL:  # the other ranks have only the optimizer's state
         own = [chosen.path]
     repository.fetch((p for p in own if p.suffix != ".meta"), are_weights=True)
+    if (
+        chosen.path.exists() and sniff(chosen.path) is Kind.SHARD_INDEX
+    ):  # its shards may have any names
+        shards = map(chosen.path.with_name, shard_names(chosen.path, SourceFiles(files.scratch)))
+        repository.fetch((path for path in shards if path in listing), are_weights=True)
     repository.fetch_side_files(chosen.path.parent)
     if not exact:
         repository.fetch(path for path in below if path.name == ADAPTER_CONFIG)

@@ -163,7 +163,7 @@ def _walk(folder: Path, on_error: Callable[[Exception], None]) -> Iterator[Path]
         seen.add(here.resolve())
         deeper = is_new and len(here.relative_to(folder).parts) < limits.SEARCH_DEPTH
         folders[:] = sorted(name for name in folders if deeper and not IRRELEVANT.fullmatch(name))
-        count += len(names) + 1
+        count += len(names) + (here != folder)
         if count > limits.SEARCH_FILES:
             error = CheckpointError(
                 f"{folder} has more than {limits.SEARCH_FILES:,} files, too many to search. "

@@ -11,18 +11,13 @@ from hf_gpt2_port.errors import CheckpointError, NetworkError, UsageError, damag
 from hf_gpt2_port.model.vocabulary import require_token_ids
 from hf_gpt2_port.plumbing import progress
 from hf_gpt2_port.plumbing.locking import locked
-from hf_gpt2_port.plumbing.paths import map_file, user_path
+from hf_gpt2_port.plumbing.paths import map_file
 from hf_gpt2_port.tokenization.byte_level import read_byte_level
 
 BASE_URL = "https://openaipublic.blob.core.windows.net/gpt-2/models"
 HUB_COPIES = {"124M": "gpt2", "355M": "gpt2-medium", "774M": "gpt2-large", "1558M": "gpt2-xl"}
 OLD_NAMES = {"117M": "124M", "345M": "355M"}
 INDEX = "model.ckpt.index"
-
-
-def cache_folder() -> Path:
-    """Return where the files of an openai: address are kept."""
-    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hf-gpt2-port" / "openai"
 
 
 def download_release(size: str, models_dir: Path, base_url: str | None = None) -> Path:

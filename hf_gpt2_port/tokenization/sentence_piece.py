@@ -6,11 +6,13 @@ piece becomes the newline, as an added token that splits the text before it is n
 
 import math
 import re
+import struct
 from pathlib import Path
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
+from hf_gpt2_port.containers.protobuf import Message
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import REPLACE_IT, parsing, unsupported
 from hf_gpt2_port.model.vocabulary import (
@@ -22,7 +24,7 @@ from hf_gpt2_port.model.vocabulary import (
     tokenizer_spec,
 )
 from hf_gpt2_port.plumbing import limits
-from hf_gpt2_port.tokenization.word_marks import END_OF_TEXT, stages
+from hf_gpt2_port.tokenization.word_marks import END_OF_TEXT, UNIGRAM, WORD, Settings, stages
 
 END_OF_LINE = "<endofline>"
 # The types of pieces, as sentencepiece_model.proto numbers them.
@@ -38,17 +40,11 @@ def looks_like_sentencepiece(path: Path) -> bool:
 
 def read_sentencepiece(path: Path, files: SourceFiles) -> Vocabulary:
     """Read a unigram, BPE or character model, with its own rules for white space."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # protobuf is slow to import
-
     data = files.bytes(path)
     with parsing(path, "a SentencePiece model"):
-        model = ModelProto.FromString(data)
-        if not model.HasField("trainer_spec") or not model.HasField("normalizer_spec"):
-            raise ValueError("its settings are missing")
+        message = Message(data)
+        model, pieces = Settings.of(message), list(map(_piece, message.messages(1)))
         processor = SentencePieceProcessor(model_proto=data)
-        pieces = [(each.piece, each.score, each.type) for each in model.pieces]
-        if not all(isinstance(piece, str) and math.isfinite(score) for piece, score, _ in pieces):
-            raise ValueError("a piece is not UTF-8, or has no score")
     _require_supported(path, model, pieces)
     by_line = any((piece, kind) == (END_OF_LINE, CONTROL) for piece, _, kind in pieces)
     pieces = [("\n" if by_line and p == END_OF_LINE else p, s, kind) for p, s, kind in pieces]
@@ -58,7 +54,7 @@ def read_sentencepiece(path: Path, files: SourceFiles) -> Vocabulary:
     limits.enforce(path, "user-defined symbols", len(symbols), limits.SYMBOLS)
     with parsing(path, "a SentencePiece model"):
         spec = tokenizer_spec(
-            _model(model.trainer_spec, pieces, ids, processor.unk_id()),
+            _model(model, pieces, ids, processor.unk_id()),
             added_tokens=[added_token(mark, ids[mark], special=mark != "\n") for mark in marks],
             **stages(model, symbols, by_line=by_line),
         )
@@ -70,13 +66,19 @@ def read_sentencepiece(path: Path, files: SourceFiles) -> Vocabulary:
     return Vocabulary(SENTENCE_PIECE, path.name, spec, _roles(processor, list(ids)), encode)
 
 
-def _require_supported(path: Path, model: Any, pieces: list[Piece]) -> None:
-    trainer = model.trainer_spec
+def _piece(message: Message) -> Piece:
+    (score,) = struct.unpack("<f", message.raw(2) or bytes(4))
+    if not math.isfinite(score):
+        raise ValueError("a piece has no score")
+    return message.raw(1).decode(), score, message.integer(3, NORMAL)
+
+
+def _require_supported(path: Path, model: Settings, pieces: list[Piece]) -> None:
     unusual = {
-        "whole words as its pieces": trainer.model_type == trainer.WORD,
-        "merges that are switched off": trainer.model_type != trainer.UNIGRAM
+        "whole words as its pieces": model.kind == WORD,
+        "merges that are switched off": model.kind != UNIGRAM
         and any(kind == UNUSED for *_, kind in pieces),
-        "spaces that it leaves unmarked": not model.normalizer_spec.escape_whitespaces,
+        "spaces that it leaves unmarked": not model.escape_whitespaces,
     }
     if seen := [feature for feature, present in unusual.items() if present]:
         raise unsupported(path, f"a SentencePiece model with {seen[0]}", REPLACE_IT)
@@ -91,21 +93,23 @@ def _roles(processor: SentencePieceProcessor, pieces: list[str]) -> dict[str, st
     return roles
 
 
-def _model(trainer: Any, pieces: list[Piece], ids: dict[str, int], unknown: int) -> dict[str, Any]:
-    if trainer.model_type == trainer.UNIGRAM:
+def _model(
+    model: Settings, pieces: list[Piece], ids: dict[str, int], unknown: int
+) -> dict[str, Any]:
+    if model.kind == UNIGRAM:
         scored = [[piece, _score(piece, score, kind)] for piece, score, kind in pieces]
         return {
             "type": "Unigram",
             "unk_id": unknown,
             "vocab": scored,
-            "byte_fallback": trainer.byte_fallback,
+            "byte_fallback": model.byte_fallback,
         }
     return bpe_model(
         ids,
         _merges({piece: score for piece, score, kind in pieces if kind == NORMAL}),
         unk_token=pieces[unknown][0],
         fuse_unk=True,
-        byte_fallback=trainer.byte_fallback,
+        byte_fallback=model.byte_fallback,
         # No merge makes a symbol. It is split off, and then looked up whole.
         ignore_merges=any(kind == USER_DEFINED for *_, kind in pieces),
     )

@@ -10,7 +10,7 @@ from hf_gpt2_port.formats.scratch import book_config, book_weights
 from hf_gpt2_port.model.activations import canonical
 from hf_gpt2_port.model.checkpoint import EMBEDDING, Checkpoint
 from hf_gpt2_port.operations.pipeline import prepare
-from hf_gpt2_port.operations.session import reading
+from hf_gpt2_port.operations.session import Session, reading
 from hf_gpt2_port.options import AnySource, CastOptions
 from hf_gpt2_port.plumbing.memory import on_meta_device
 from hf_gpt2_port.transforms.values import with_dtype
@@ -29,13 +29,17 @@ def build_from_checkpoint(
 ) -> Module:
     """Build a model with `construct`, and give it a source's weights."""
     with reading(source, options) as session:
-        checkpoint = prepare(session, needs_tokenizer=False).checkpoint
-        checkpoint = with_dtype(checkpoint, checkpoint.dtype)  # one for all its tensors
-        config = book_config(checkpoint)
-        with on_meta_device():
-            model = construct(config)
-            _adapt(model, checkpoint)
-        model.load_state_dict(book_weights(checkpoint), assign=True)
+        return _built(construct, session)
+
+
+def _built(construct: Callable[[Mapping[str, Any]], Module], session: Session) -> Module:
+    checkpoint = prepare(session, needs_tokenizer=False).checkpoint
+    checkpoint = with_dtype(checkpoint, checkpoint.dtype)  # one for all its tensors
+    config = book_config(checkpoint)
+    with on_meta_device():
+        model = construct(config)
+        _adapt(model, checkpoint)
+    model.load_state_dict(book_weights(checkpoint), assign=True)
     if checkpoint.head_name == EMBEDDING:
         model.get_submodule("out_head").weight = model.get_parameter("tok_emb.weight")
     return model.eval()

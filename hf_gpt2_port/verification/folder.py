@@ -18,7 +18,12 @@ from hf_gpt2_port.transforms.padding import LARGEST_LEAK, has_mean_padding, iner
 from hf_gpt2_port.verification import outputs
 from hf_gpt2_port.verification.settings import compare_settings, compare_special_ids, ids_outside
 from hf_gpt2_port.verification.tensors import compare_tensors
-from hf_gpt2_port.verification.tokenizer import compare_tokenizer, load_tokenizer, probe_texts
+from hf_gpt2_port.verification.tokenizer import (
+    compare_tokenizer,
+    decomposed_texts,
+    load_tokenizer,
+    probe_texts,
+)
 
 
 @dataclass
@@ -29,6 +34,8 @@ class Findings:
     measured: dict[str, float]
     # What the folder lacks, though the model in it is the right one.
     gaps: list[str] = field(default_factory=list)
+    # Where its tokenizer differs on rare text alone, as that of most converters does.
+    flaws: list[str] = field(default_factory=list)
     # As stock transformers reloaded them.
     model: Model | None = None
     tokenizer: Any | None = None
@@ -126,10 +133,10 @@ def _check_tokenizer(findings: Findings, checkpoint: Checkpoint, every_token: bo
         return
     if tokenizer is not None:
         texts = probe_texts(vocabulary, every_token=every_token)
-        findings.problems += compare_tokenizer(
-            vocabulary, tokenizer, texts, checkpoint.padded_length
-        )
-        findings.measured["tokenizer_texts"] = len(texts)
+        decomposed, length = decomposed_texts(vocabulary, texts), checkpoint.padded_length
+        findings.problems += compare_tokenizer(vocabulary, tokenizer, texts, length)
+        findings.flaws += compare_tokenizer(vocabulary, tokenizer, decomposed, length)
+        findings.measured["tokenizer_texts"] = len(texts) + len(decomposed) * (not findings.flaws)
     else:
         findings.gaps.append(
             f"there is no tokenizer, though the checkpoint has {vocabulary.origin}"

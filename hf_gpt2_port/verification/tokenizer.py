@@ -19,6 +19,8 @@ TEXTS = [
     "First line.\nSecond line.\n\n\tAn indented one.\n",
     "Grüße aus Köln, 日本語 and a snowman ☃",
 ]
+# As macOS saves Korean and Vietnamese, and as some Vietnamese keyboards type it.
+DECOMPOSED = [unicodedata.normalize("NFD", "한국어 문장, tiếng Việt, Grüße"), "Viê\u0323t"]
 TOKENS_IN_A_TEXT = 50
 SAMPLED_TOKENS = 1000
 
@@ -35,7 +37,7 @@ def probe_texts(vocabulary: Vocabulary, *, every_token: bool) -> list[str]:
     """Return awkward texts, and texts made of the vocabulary itself, which try its merges."""
     stride = 1 if every_token else max(1, vocabulary.size // SAMPLED_TOKENS)
     words = vocabulary.backend.decode_batch([[n] for n in range(0, vocabulary.size, stride)])
-    # Normalisers disagree on stray combining marks, which no real text starts a word with.
+    # Other tools' normalisers differ on stray combining marks, which start no real word.
     words = [word for word in words if not any(unicodedata.category(c)[0] == "M" for c in word)]
     starts = range(0, len(words), TOKENS_IN_A_TEXT)
     texts = [*TEXTS, *(" ".join(words[start : start + TOKENS_IN_A_TEXT]) for start in starts)]
@@ -47,6 +49,16 @@ def probe_texts(vocabulary: Vocabulary, *, every_token: bool) -> list[str]:
         texts.append(f"Some {vocabulary.options.get('eos_token')} more")
     name = placeholder(vocabulary.size)
     return texts if _can_look_up(vocabulary, name) else [*texts, name]
+
+
+def decomposed_texts(vocabulary: Vocabulary, texts: list[str]) -> list[str]:
+    """Return texts with combining marks, on which normalisers are apt to disagree."""
+    if vocabulary.kind != SENTENCE_PIECE:
+        return []
+    others = (
+        unicodedata.normalize("NFD", t) for t in texts if not unicodedata.is_normalized("NFD", t)
+    )
+    return [*DECOMPOSED, *others]
 
 
 def _can_look_up(vocabulary: Vocabulary, name: str) -> bool:

@@ -13,10 +13,10 @@ def verify_written(checkpoint: Checkpoint, exact: Checkpoint, stage: Stage) -> F
     stored = stored_tensors(stage.folder, stage.scratch)
     findings = check_folder(checkpoint, stage.folder, stored, exact=exact)
     compare_with_module(findings, checkpoint, exact)
-    if findings.problems or findings.gaps:
+    if differences := findings.problems + findings.gaps + findings.flaws:
         raise VerificationError(
             f"The folder made from {checkpoint.origin} failed verification, so it was not "
             "kept. Please report this, with these lines:",
-            findings.problems + findings.gaps,
+            differences,
         )
     return findings

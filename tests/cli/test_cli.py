@@ -1,5 +1,6 @@
 import json
 import math
+import shlex
 import subprocess
 import sys
 
@@ -162,10 +163,50 @@ def test_an_error_is_one_message_with_no_control_codes(cli, tmp_path, out):
     assert stderr.startswith(f"error: {path}") and stderr.count("\n") == 1 and "\x1b" not in stderr
 
 
-def test_a_second_input_is_refused(cli, out, capfd):
-    with pytest.raises(SystemExit, match="2"):
-        cli("convert", "-i", SOURCE, "--input", CASES["mingpt"].source, "-o", out)
-    assert "takes one" in capfd.readouterr().err and not out.exists()
+def test_a_second_input_is_refused(cli, out):
+    status, _, stderr = cli("convert", "-i", SOURCE, "--input", CASES["mingpt"].source, "-o", out)
+    assert status == 2 and "takes one" in stderr and not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["convert", "-i", "x"], "-o/--output"),
+        (["inspect", "x", "--n-head", "four"], "four"),
+        (["inspect", "x", "--heads"], "--heads"),
+        (["transmute"], "transmute"),
+    ],
+)
+def test_a_malformed_command_line_answers_in_json(words, cause, cli):
+    status, stdout, stderr = cli(*words, "--json")
+    answer = json.loads(stdout)
+    assert (status, answer["ok"]) == (2, False)
+    assert cause in answer["error"] and stderr.startswith("usage:")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize(
+    ("redirection", "status"), [(">&-", 0), (">&- 2>&-", 0), ("| true", 0), ("> /dev/full", 1)]
+)
+def test_an_output_that_cannot_be_printed_to(redirection, status, out):
+    words = [
+        sys.executable,
+        "-m",
+        "hf_gpt2_port",
+        "export",
+        "-i",
+        SOURCE,
+        "-o",
+        out,
+        "--to",
+        "llmc",
+    ]
+    line = f"set -o pipefail; {shlex.join(map(str, words))} {redirection}"
+    done = subprocess.run(["bash", "-c", line], capture_output=True, text=True)
+    assert done.returncode == status and (out / "model.bin").exists()
+    assert done.stderr == status * (
+        "error: The result could not be printed: No space left on device. Any output is complete.\n"
+    )
 
 
 @pytest.mark.parametrize(
@@ -188,5 +229,6 @@ def test_ctrl_c_says_what_happened(cli, out, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("hf_gpt2_port.verification.written.check_folder", interrupt)
-    status, _, stderr = cli("convert", "-i", SOURCE, "-o", out)
+    status, stdout, stderr = cli("convert", "-i", SOURCE, "-o", out, "--json")
+    assert json.loads(stdout) == {"ok": False, "error": stderr.strip(), "problems": []}
     assert status == 130 and "Interrupted" in stderr and not list(out.parent.iterdir())

@@ -1,10 +1,12 @@
+import json
+
 import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import hf_gpt2_port
 from tests.support.cases import CASES, ROOT, refusal
-from tests.support.models import bare_state, saved
+from tests.support.models import bare_state, gpt2, gpt2_sized_tokenizer, saved
 
 SOURCE = CASES["hf-flax"].source
 
@@ -67,3 +69,58 @@ def test_a_card_that_cannot_be_used(text, tmp_path, out):
     if text:
         (tmp_path / "card.md").write_text(text)
     assert "card.md" in refusal(SOURCE, out, card=tmp_path / "card.md")
+
+
+OWN_METADATA = """\
+# Norwegian, second try
+language: no
+version: 1.10
+released: 2020-02-02
+datasets: [nb-wiki,   "nn-wiki"]
+widget:
+  - text: |
+      Det var en gang
+"""
+
+
+@pytest.mark.parametrize("tags", ["tags: [no, 1.10]\n", "tags:\n  - no\n  - 1.10\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_the_users_metadata_stays_as_it_was_written(tags, newline, tmp_path, out):
+    own = f"---\nlicense: other\n{tags}{OWN_METADATA}---\nMine.\n"
+    (tmp_path / "card.md").write_text(own, encoding="utf-8-sig", newline=newline)
+    hf_gpt2_port.convert(SOURCE, out, card=tmp_path / "card.md", license="MIT")
+    written = (out / "README.md").read_text()
+    assert written.startswith(f"---\n{OWN_METADATA}license: mit\n")
+    assert ModelCard(written).data.tags == ["no", "1.10", "gpt2", "hf-gpt2-port"]
+
+
+@pytest.mark.parametrize("metadata", ["", "{language: de, tags: a}\n", "  tags:\n  language: de\n"])
+def test_metadata_in_other_styles(metadata, tmp_path, out):
+    (tmp_path / "card.md").write_text(f"---\n{metadata}---\nMine.")
+    hf_gpt2_port.convert(SOURCE, out, card=tmp_path / "card.md", language="NO")
+    card = ModelCard.load(out / "README.md")
+    assert (card.data.language, card.data.tags[-2:]) == (["no"], ["gpt2", "hf-gpt2-port"])
+    assert card.text.lstrip().startswith("Mine.")
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_promised"),
+    [
+        ({}, True),
+        ({"additional_special_tokens": ["<|user|>"]}, True),
+        ({"add_prefix_space": True}, False),
+        ({"add_bos_token": True}, False),
+        ({"additional_special_tokens": ["..."]}, False),
+    ],
+    ids=str,
+)
+def test_gguf_is_promised_only_with_gpt2s_own_ids(
+    settings, is_promised, tmp_path, out, monkeypatch
+):
+    monkeypatch.setattr("hf_gpt2_port.model.vocabulary.Vocabulary.is_gpt2", True)
+    gpt2(vocab_size=50304, n_embd=8).save_pretrained(tmp_path / "in")
+    for name, data in gpt2_sized_tokenizer().items():
+        (tmp_path / "in" / name).write_bytes(data)
+    (tmp_path / "in/tokenizer_config.json").write_text(json.dumps(settings))
+    hf_gpt2_port.convert(tmp_path / "in", out)
+    assert ("can turn this folder into GGUF" in (out / "README.md").read_text()) == is_promised

@@ -178,3 +178,21 @@ def test_without_tensorflow_the_error_gives_the_install_command(out, monkeypatch
     monkeypatch.setattr(openai_tf, "find_spec", lambda name: None)
     with pytest.raises(PortError, match=r"pip install '\.\[tensorflow\]'"):
         hf_gpt2_port.export(CASES["openai-tf"].source, out, to="openai-tf")
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_nanogpt_resumes_with_its_optimizer_and_a_gradient_scaler(is_fused, out):
+    """As train.py does it: fused on a GPU, and with the scaler that float16 needs there."""
+    hf_gpt2_port.export(CASES["nanogpt-char"].source, out, to="nanogpt")
+    run = trusted_load(out / "ckpt.pt")
+    weights = [t.requires_grad_() for k, t in run["model"].items() if k != "lm_head.weight"]
+    groups = [
+        {"params": [w for w in weights if (w.ndim >= 2) == decays]} for decays in (True, False)
+    ]
+    optimizer = torch.optim.AdamW(groups, fused=is_fused or None)
+    optimizer.load_state_dict(run["optimizer"])
+    scaler, before = torch.amp.GradScaler("cpu"), weights[0].clone()
+    scaler.scale(sum(w.sum() for w in weights)).backward()
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    assert torch.allclose(weights[0], before * (1 - 6e-5) - 6e-4)

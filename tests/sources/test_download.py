@@ -36,6 +36,14 @@ def test_it_survives(faults, mirror, tmp_path, monkeypatch):
     assert contents(tmp_path / "124M") == RELEASE and not mirror.faults
 
 
+def test_a_connection_that_always_drops_still_gets_further(mirror, tmp_path):
+    mirror.fail(DATA, CUT_SHORT, times=8)
+    download("124M", tmp_path)
+    starts = [int(asked[6:].partition("-")[0]) for *_, asked in mirror.requests if asked]
+    assert len(starts) == len(set(starts)) == 8
+    assert contents(tmp_path / "124M") == RELEASE
+
+
 def test_a_later_run_resumes(mirror, tmp_path):
     mirror.fail(DATA, CUT_SHORT)
     mirror.fail(DATA, 503, times=len(transfer.PAUSES))
@@ -43,7 +51,7 @@ def test_a_later_run_resumes(mirror, tmp_path):
         download("124M", tmp_path)
     assert not (tmp_path / "124M" / DATA).exists()
     download("124M", tmp_path)
-    assert mirror.requests[-1][2] == f"bytes={len(RELEASE[DATA]) // 3}-"
+    assert mirror.requests[-1][2].startswith(f"bytes={len(RELEASE[DATA]) // 3}-")
     assert contents(tmp_path / "124M") == RELEASE
 
 

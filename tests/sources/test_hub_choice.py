@@ -71,3 +71,48 @@ def test_a_folder_on_the_hub_can_be_verified(hub, out):
     source = CASES["scratch-fast"].source
     hf_gpt2_port.convert(source, out, n_head=4, max_shard_size="20KB", push_to_hub="account/own")
     assert hf_gpt2_port.verify(source, "hf:account/own").model["n_head"] == 4
+
+
+@pytest.mark.parametrize(
+    ("repo", "revision", "typed"),
+    [
+        ("account/pr", "refs/pr/1", "hf:account/pr@refs/pr/1"),
+        ("account/pr", "refs/pr/12", "hf:account/pr@refs/pr/12/model.pt"),
+        ("account/slash", "team/try", "hf:account/slash@team%2Ftry/"),
+        ("account/tag", "v1.0", "hf://account/tag@v1.0"),
+        ("account.ai-2/_GPT2.5_de-v1.pt", "main", "hf:account.ai-2/_GPT2.5_de-v1.pt"),
+        ("account/checkpoint", "main", "hf:account/checkpoint"),
+        ("account/124", "main", "hf:account/124"),
+    ],
+)
+def test_revisions_and_names(repo, revision, typed, hub):
+    hub.put(repo, {})
+    hub.repos[repo].branches[revision] = contents(CASES["transformer-lm"].folder)
+    CASES["transformer-lm"].assert_loads_from(typed)
+
+
+@pytest.mark.parametrize("shards", ["pytorch_model-0000", "part"])
+@pytest.mark.parametrize("index", ["pytorch_model.bin.index.json", "fp16.json"])
+def test_an_index_brings_its_shards_whatever_their_names(index, shards, hub):
+    case, repo = CASES["hf-bin-sharded"], f"account/{shards}-{index}"
+    files = {n.replace("pytorch_model-0000", shards): d for n, d in contents(case.folder).items()}
+    listed = files.pop("pytorch_model.bin.index.json")
+    hub.put(repo, files | {index: listed.replace(b"pytorch_model-0000", shards.encode())})
+    case.assert_loads_from(f"hf:{repo}/{index}")
+
+
+@pytest.mark.parametrize("is_logged_in", [True, False])
+def test_a_gate_is_named(is_logged_in, hub, out, monkeypatch):
+    hub.put("account/gated", contents(CASES["nanogpt-2022"].folder) | {"config.json": b"{ }"})
+    hub.repos["account/gated"].gated = True
+    if not is_logged_in:
+        monkeypatch.delenv("HF_TOKEN")
+    message = refusal("hf:account/gated", out)
+    assert "Accept its conditions" in message and "write" not in message
+
+
+def test_a_refused_download_asks_for_read_access_and_is_not_served_from_the_cache(hub, out):
+    hub.put("account/closed", contents(CASES["mingpt"].folder))
+    hf_gpt2_port.inspect("hf:account/closed")
+    hub.fail("account/closed", 403)
+    assert "with read access" in refusal("hf:account/closed", out)

@@ -20,6 +20,7 @@ class Repo:
     private: bool = False
     branches: dict = field(default_factory=lambda: {"main": {}})
     commits: int = 0
+    gated: bool = False  # anyone may list it, and nobody has accepted its conditions
 
 
 def commit_id(files):
@@ -76,6 +77,8 @@ class Hub(Server):
                 repo = self.repos.get(parts["repo"])
                 if repo is None or (repo.private and not is_known):
                     return reply({}, 404, X_Error_Code="RepoNotFound")
+                if repo.gated and handle == self.resolve:
+                    return reply({}, 403 if is_known else 401, X_Error_Code="GatedRepo")
                 known = repo.branches | {commit_id(f): f for f in repo.branches.values()}
                 parts["files"] = known.get(parts.get("revision", "main"))
                 if parts["files"] is None:
@@ -100,7 +103,10 @@ class Hub(Server):
         return reply({"errors": [], "warnings": []})
 
     def info(self, request, repo, files, revision=None):
-        siblings = [{"rfilename": name} for name in files]
+        has_sizes = "blobs=true" in request.path.lower()
+        siblings = [
+            {"rfilename": n} | ({"size": len(files[n])} if has_sizes else {}) for n in files
+        ]
         private = self.repos[repo].private
         return reply(
             {"id": repo, "sha": commit_id(files), "private": private, "siblings": siblings}

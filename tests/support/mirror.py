@@ -1,5 +1,9 @@
-"""A mirror of OpenAI's release, which serves one folder as every size."""
+"""A mirror of OpenAI's release, which serves one folder as every size.
 
+Like Azure's service version 2009-09-19, it ignores a range that has no end.
+"""
+
+import re
 import threading
 
 from tests.support.server import Server
@@ -20,8 +24,9 @@ class Mirror(Server):
         data, status = path.read_bytes(), 200
         if fault == FLIP:
             data = data[:-1] + bytes([data[-1] ^ 1])
-        if (wanted := request.headers.get("Range")) and fault != IGNORE_RANGE:
-            data, status = data[int(wanted.removeprefix("bytes=").rstrip("-")) :], 206
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", ""))
+        if wanted and fault != IGNORE_RANGE:
+            data, status = data[int(wanted[1]) : int(wanted[2]) + 1], 206
             if not data:
                 return 416, b"", {}
         if fault not in (CUT_SHORT, STALL):

@@ -32,7 +32,8 @@ SCHEMA = Schema(evidence.KEYS | dict.fromkeys(DROPOUTS, "dropout"), harmless="bi
 DATASET = "exported"
 LOSS = "best_val_loss"
 # train.py's defaults. On resuming, these replace its own, except for the scheduled learning rate.
-ADAMW = {"lr": 6e-4, "betas": (0.9, 0.95), "eps": 1e-8}
+# On a GPU it builds a fused optimizer, to which GradScaler passes what only a fused step accepts.
+ADAMW = {"lr": 6e-4, "betas": (0.9, 0.95), "eps": 1e-8, "fused": True}
 WEIGHT_DECAY = 0.1
 
 
