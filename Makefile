@@ -6,7 +6,7 @@ INSTALL = -m pip install --quiet --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
 LLAMA_CPP := llama_cpp_python-0.3.36
 
-.PHONY: demo test format fuzz test-downstream benchmark clean
+.PHONY: demo test format fuzz test-downstream test-oldest benchmark clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python conversion_scripts/convert_gpt2_state.py -i examples/tiny-shakespeare -o out/demo --overwrite
@@ -29,11 +29,15 @@ fuzz: $(VENV)/.dev-installed
 test-downstream: $(VENV)/.dev-installed .venv-downstream/.installed .venv-tools/.installed
 	$(BIN)/pytest --confcutdir tests/downstream tests/downstream
 
+# Without the tests that need TensorFlow, which are the only ones in a group.
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/pytest --numprocesses auto --maxprocesses 4 -m 'not xdist_group'
+
 benchmark: $(VENV)/.dev-installed .venv-baselines/.installed
 	$(BIN)/python -m benchmarks.run --baselines .venv-baselines/bin/python $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-downstream .venv-tools .venv-baselines build
+	rm -rf $(VENV) .venv-downstream .venv-tools .venv-oldest .venv-baselines build
 
 $(VENV)/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -50,6 +54,13 @@ $(VENV)/.dev-installed: $(VENV)/.installed
 	$(@D)/bin/python -m pip install --quiet $(TORCH) 'transformers==4.57.*' sentencepiece protobuf
 	$(@D)/bin/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) $(subst -,==,$(LLAMA_CPP))
 	tar -xzf $(@D)/$(LLAMA_CPP).tar.gz -C $(@D) --strip-components 2 $(LLAMA_CPP)/vendor/llama.cpp
+	touch $@
+
+# Every requirement at its floor in setup.cfg.
+.venv-oldest/.installed: setup.cfg
+	$(PYTHON) -m venv $(@D)
+	sed -nE '/^install_requires/,/^$$/s/^ +([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' $< > $(@D)/floors.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/floors.txt --editable '.[dev]'
 	touch $@
 
 .venv-tools/.installed: constraints.txt

@@ -19,6 +19,7 @@ import torch
 import hf_gpt2_port
 from hf_gpt2_port import PortError
 from hf_gpt2_port.plumbing import limits
+from hf_gpt2_port.tokenization.character_map import character_map
 from tests.containers.test_sharded import save_distributed
 from tests.support.cases import CASES, ROOT, edit_json
 from tests.support.models import gpt2, saved
@@ -223,6 +224,7 @@ def test_the_ratio_of_an_archive(excess, tmp_path, monkeypatch):
 )
 def test_a_limit_that_a_real_file_just_meets(name, case, words, monkeypatch):
     def error_at(limit):
+        character_map.cache_clear()
         monkeypatch.setattr(limits, name, limit)
         return said(CASES[case].source)
 

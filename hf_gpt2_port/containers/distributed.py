@@ -23,6 +23,7 @@ from hf_gpt2_port.model.tiles import Tile, assembled, covers
 from hf_gpt2_port.plumbing import limits
 from hf_gpt2_port.plumbing.paths import beside
 
+RANK_METADATA = re.compile(r"__\d+\.metadata")  # with use_collectives=False, in place of .metadata
 RANK_FILE = re.compile(r"__\d+_\d+\.distcp")
 CONSOLIDATE_IT = "Make one file of it with torch.distributed.checkpoint.format_utils."
 # Megatron Core keeps all that is not sharded, such as its args, in this entry or in this file.
@@ -49,6 +50,9 @@ Chunks = dict[tuple[str, Any], _Chunk]  # by the entry's key and, in a tensor, t
 
 def read_distributed(path: Path, files: SourceFiles) -> Contents:
     """Read the state dict as it was saved. A chunk is opened only once its values are needed."""
+    if RANK_METADATA.fullmatch(path.name) and beside(path, "__1.metadata"):
+        variant = "one of several ranks that saved by themselves (use_collectives=False)"
+        raise unsupported(path, variant, "Load it in its trainer, and save it with the default.")
     metadata = fields(read_plain(path, files.map(path)))
     tree: dict[Any, Any] = {}
     with parsing(path, "the metadata of a distributed checkpoint"):

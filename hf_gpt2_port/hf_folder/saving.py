@@ -20,7 +20,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from hf_gpt2_port.hf_folder.names import SHARD_INDEX, WEIGHTS
-from hf_gpt2_port.hf_folder.stock_model import Model, build_model, quiet_transformers
+from hf_gpt2_port.hf_folder.stock_model import Model, attention, build_model, quiet_transformers
 from hf_gpt2_port.model.checkpoint import Checkpoint, stored_name
 from hf_gpt2_port.model.tensors import Tensors
 from hf_gpt2_port.plumbing import progress
@@ -37,8 +37,7 @@ def save_folder(checkpoint: Checkpoint, folder: Path, max_shard_size: int) -> No
     with quiet_transformers():
         _save_model(checkpoint, folder, max_shard_size)
     config = folder / "config.json"
-    if not checkpoint.settings.has_usual_attention_scale:
-        # transformers 4 honours that only in its eager attention, and saving leaves this key out.
+    if attention(checkpoint) == "eager":  # saving leaves this key out
         entries = json.loads(config.read_bytes()) | {"_attn_implementation": "eager"}
         write_json(config, entries, indent=2)
     for weights in folder.glob("*.safetensors"):  # written as 0600, whatever the umask

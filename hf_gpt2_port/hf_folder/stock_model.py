@@ -10,6 +10,7 @@ from transformers import (
     GPT2ForSequenceClassification,
     GPT2LMHeadModel,
 )
+from transformers.activations import ACT2FN
 from transformers.utils import logging
 
 from hf_gpt2_port.errors import PortError, parsing, some
@@ -27,9 +28,10 @@ def quiet_transformers() -> Iterator[None]:
     logger = logging.get_logger()
     level = logger.level
     logger.setLevel(ERROR)
-    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    # The public switch would also change the Hub client's bars, for good.
+    had_bars, logging._tqdm_active = logging._tqdm_active, False
     yield
-    logging.set_tqdm_hook(hook)
+    logging._tqdm_active = had_bars
     logger.setLevel(level)
 
 
@@ -38,10 +40,19 @@ def model_class(checkpoint: Checkpoint) -> type[Model]:
     return GPT2ForSequenceClassification if checkpoint.is_classifier else GPT2LMHeadModel
 
 
+def attention(checkpoint: Checkpoint) -> str:
+    """Name an attention that is right for it. Up to early 5.x, only eager honours another scale."""
+    return "sdpa" if checkpoint.settings.has_usual_attention_scale else "eager"
+
+
 def build_model(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Model:
     """Load `tensors` into a stock model, uncopied, and refuse a missing or unexpected key."""
+    if (name := checkpoint.settings.activation_function) not in ACT2FN:
+        raise PortError(f"This version of transformers lacks the activation {name}. Upgrade it.")
+    entries = model_entries(checkpoint)
+    entries["attn_implementation"] = attention(checkpoint)
     with host.patching, on_meta_device():
-        model = model_class(checkpoint)(GPT2Config(**model_entries(checkpoint)))
+        model = model_class(checkpoint)(GPT2Config(**entries))
     state = {stored_name(name): tensor for name, tensor in tensors.items()}
     result = model.load_state_dict(state, strict=False, assign=True)
     is_tied = checkpoint.head_name == EMBEDDING

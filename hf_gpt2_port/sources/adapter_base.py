@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from urllib.parse import quote
 
 from hf_gpt2_port.errors import ANY_OUTPUT, MissingSettingError
 from hf_gpt2_port.formats.toolkit.peft_config import read_peft_config
@@ -27,8 +28,12 @@ def base_address(adapter: Source) -> str | Path:
             if is_model and any(map(folder.resolve().is_relative_to, projects)):
                 return folder
         is_path = len(typed.parts) > 1 and any(os.path.isdir(p / typed.parts[0]) for p in projects)  # noqa: PTH112
-        if HUB_ID.fullmatch(name) and not is_path and re.fullmatch(r"[\w.-]*", str(revision or "")):
-            return f"hf:{name}" + (f"@{revision}" if revision else "")
+        if (
+            HUB_ID.fullmatch(name)
+            and not is_path
+            and re.fullmatch(r"[\w./-]*", str(revision or ""))
+        ):
+            return f"hf:{name}" + (f"@{quote(str(revision), safe='')}" if revision else "")
     cause = f"its base, {shown(name)}, is not near it" if name else "it does not name its base"
     raise MissingSettingError(
         f"{adapter.origin} is an adapter, and {cause}.", name_the_base(adapter)

@@ -76,8 +76,12 @@ def entry_name(name: str, is_there: Callable[[str], object]) -> str:
         return f"{shard[1]}{shard[3]}.index.json"
     if (shard := KERAS_SHARD.fullmatch(name)) and is_there(f"{shard[1]}.weights.json"):
         return f"{shard[1]}.weights.json"
-    if distributed.RANK_FILE.fullmatch(name):
-        return ".metadata"
+    if distributed.RANK_FILE.fullmatch(name) or distributed.RANK_METADATA.fullmatch(name):
+        return (
+            "__0.metadata"
+            if is_there("__0.metadata") and not is_there(".metadata")
+            else ".metadata"
+        )
     if zero.RANK_FILE.fullmatch(name):
         return zero.WHOLE_MODEL if is_there(zero.WHOLE_MODEL) else zero.rank_file(0, "model")
     return name

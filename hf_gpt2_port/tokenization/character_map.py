@@ -7,7 +7,7 @@ accents. Here it is made to map single characters, and NFC joins them where Sent
 
 import base64
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from tokenizers.normalizers import NFC, Precompiled
@@ -25,7 +25,8 @@ FIRST_STAND_IN = 0x100000
 CLINGING = r"\p{M}\p{Cf}\p{Lm}\p{Sk}\n\x{e33}\x{eb3}"
 
 
-def character_map(table: bytes, symbols: list[str]) -> list[Stage]:
+@lru_cache(maxsize=2)  # it takes a tenth of a second, and a run has one for all its checkpoints
+def character_map(table: bytes, symbols: tuple[str, ...]) -> list[Stage]:
     """Apply the map to all but the user's symbols, such as a newline that would become a space."""
     if not table:
         return []

@@ -61,7 +61,7 @@ def stages(model: Settings, symbols: list[str], *, by_line: bool) -> dict[str, S
             replace_stage(rf"(?<=\n|{END_OF_TEXT}) " if by_line else rf"(?<={END_OF_TEXT}) ", "")
         )
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    mapping = character_map(model.character_map, symbols)
+    mapping = character_map(model.character_map, tuple(symbols))
     return {
         "normalizer": {"type": "Sequence", "normalizers": [*mapping, *normalisers]},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import GPT2ForSequenceClassification
 
-from hf_gpt2_port.hf_folder.stock_model import Model, model_class
+from hf_gpt2_port.hf_folder.stock_model import Model, attention, model_class
 from hf_gpt2_port.model.checkpoint import Checkpoint, stored_name
 from hf_gpt2_port.model.tensors import LazyTensor, cast
 from hf_gpt2_port.plumbing import host
@@ -32,7 +32,7 @@ def reload_model(checkpoint: Checkpoint, folder: Path, stored: Mapping[str, Lazy
         model: Model = model_class(checkpoint).from_pretrained(
             folder,
             dtype=usual,
-            attn_implementation="sdpa",
+            attn_implementation=attention(checkpoint),
             use_safetensors=True,
             trust_remote_code=False,
         )

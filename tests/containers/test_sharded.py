@@ -174,3 +174,11 @@ def test_megatrons_settings_in_a_file_of_their_own(tmp_path):
     )
     common.write_bytes(common.read_bytes().replace(b"\0\0\x80\x3f" * 64, bytes(256)))
     assert "common.pt is damaged" in refusal(folder.parent, tmp_path / "out")
+
+
+def test_ranks_that_saved_by_themselves(tmp_path, out):
+    folder = save_distributed({"model": bare_state("mingpt")[0]}, tmp_path / "step-7")
+    (folder / ".metadata").rename(folder / "__0.metadata")
+    CASES["mingpt"].assert_loads_from(folder, n_head=CASES["mingpt"].facts["n_head"])
+    shutil.copy(folder / "__0.metadata", folder / "__1.metadata")
+    assert "use_collectives=False" in refusal(folder, out)

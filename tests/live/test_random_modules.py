@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from transformers.activations import ACT2FN
 
 import hf_gpt2_port
 from hf_gpt2_port import CheckpointError
@@ -18,6 +19,10 @@ def assert_is_exact_or_named(choices):
         with pytest.raises(CheckpointError, match=FEATURES[choices.feature]) as raised:
             hf_gpt2_port.load(module)
         assert str(raised.value).count("\n  - ") == 1, "another feature was named too"
+        return
+    if choices.activation == "hardswish" and "hardswish" not in ACT2FN:
+        with pytest.raises(hf_gpt2_port.PortError, match="lacks the activation"):
+            hf_gpt2_port.load(module)
         return
     rows, context, _, _ = choices.sizes
     ids = torch.randint(rows, (context,), generator=torch.Generator().manual_seed(choices.seed))

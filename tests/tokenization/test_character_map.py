@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 import hf_gpt2_port
 from hf_gpt2_port.containers.source_files import SourceFiles
+from hf_gpt2_port.tokenization.character_map import character_map
 from hf_gpt2_port.tokenization.sentence_piece import read_sentencepiece
 from tests.support.models import gpt2
 
@@ -82,6 +83,7 @@ def test_decomposed_text_gets_the_trainers_ids_and_verification_sees_to_it(kind,
 def test_a_conversion_that_differed_on_it_would_not_be_kept(tmp_path, out, monkeypatch):
     theirs = trained(tmp_path, model_type="char")
     gpt2(vocab_size=theirs.vocab_size()).save_pretrained(tmp_path)
-    monkeypatch.setattr("hf_gpt2_port.tokenization.character_map.long_rules", lambda table: [])
+    plain = lambda table, _: [s for s in character_map(table, ()) if s["type"] == "Precompiled"]  # noqa: E731
+    monkeypatch.setattr("hf_gpt2_port.tokenization.word_marks.character_map", plain)
     with pytest.raises(hf_gpt2_port.VerificationError, match="tokenizer is not the checkpoint's"):
         hf_gpt2_port.convert(tmp_path, out)
