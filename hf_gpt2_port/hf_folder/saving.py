@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
+from transformers import GenerationConfig
 
 from hf_gpt2_port.hf_folder.names import SHARD_INDEX, WEIGHTS
 from hf_gpt2_port.hf_folder.stock_model import Model, attention, build_model, quiet_transformers
@@ -72,6 +73,9 @@ def _save_model(checkpoint: Checkpoint, folder: Path, max_shard_size: int) -> No
     empty = partial(torch.empty, dtype=checkpoint.dtype, device="meta")
     tensors = checkpoint.tensors
     model = build_model(checkpoint, {name: empty(t.shape) for name, t in tensors.items()})
+    # Older releases refuse to save settings that they load, such as a temperature with no sampling.
+    generation = getattr(model, "generation_config", None)
+    model.generation_config = GenerationConfig()
     plan, total = batches(tensors, max_shard_size), sum(t.nbytes for t in tensors.values())
     count = sum(map(len, plan))
     names = (_file_name(number, count) for number in range(1, count + 1))
@@ -82,6 +86,8 @@ def _save_model(checkpoint: Checkpoint, folder: Path, max_shard_size: int) -> No
             _save_batch(model, folder, {n: _computed(checkpoint, s) for n, s in shards.items()})
             weight_map |= {stored_name(key): n for n, shard in shards.items() for key in shard}
             bar.update(sum(tensors[key].nbytes for shard in batch for key in shard))
+    if generation:
+        generation.to_json_file(folder / "generation_config.json")
     if count > 1:
         metadata = {"total_parameters": model.num_parameters(), "total_size": total}
         write_json(folder / SHARD_INDEX, {"metadata": metadata, "weight_map": weight_map}, indent=2)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from logging import ERROR
 
+import torch
 from torch import Tensor
 from transformers import (
     GenerationConfig,
@@ -41,7 +42,7 @@ def model_class(checkpoint: Checkpoint) -> type[Model]:
 
 
 def attention(checkpoint: Checkpoint) -> str:
-    """Name an attention that is right for it. Up to early 5.x, only eager honours another scale."""
+    """Name an attention that is right for it. From 4.42 to 5.3, only eager honours another scale."""
     return "sdpa" if checkpoint.settings.has_usual_attention_scale else "eager"
 
 
@@ -64,10 +65,21 @@ def build_model(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Model:
         )
     with host.patching:  # from_pretrained, on another thread, turns tying off
         model.tie_weights()
+    if not tensors[EMBEDDING].is_meta:
+        _fill_masks(model)
     if not checkpoint.is_classifier:
         model.generation_config = _generation_config(checkpoint)
     model.train(False)
     return model
+
+
+def _fill_masks(model: Model) -> None:
+    """Give values to the masks that attention keeps, and never saves, up to 5.1."""
+    for name, empty in list(model.get_submodule("transformer.h.0.attn").named_buffers()):
+        is_mask = name == "bias"
+        value = torch.ones(empty.shape, dtype=torch.bool).tril() if is_mask else torch.tensor(-1e4)
+        for block in model.transformer.h:
+            block.get_submodule("attn").register_buffer(name, value, persistent=False)
 
 
 def _generation_config(checkpoint: Checkpoint) -> GenerationConfig:

@@ -27,7 +27,9 @@ SHARDED_RUNS = [
         [rf"(global_step(?P<step>\d+)/|(?P<run>[^/]+)/)?{zero.FIRST_FILES}"],
         lambda path: pointed_to(path.absolute().parent.parent / "latest") == path.parent.name,
     ),
-    RunFiles("torch", [r"(?<!optimizer_0/)((step|checkpoint)[_-]?(?P<step>\d+)/)?\.metadata"]),
+    RunFiles(
+        "torch", [r"(?<!optimizer_0/)((step|checkpoint)[_-]?(?P<step>\d+)/)?(__0)?\.metadata"]
+    ),
 ]
 
 

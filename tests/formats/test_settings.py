@@ -285,3 +285,13 @@ def test_what_else_a_whole_module_shows(change, said, tmp_path, out):
     model = book_model()
     change(model.trf_blocks[0])
     assert said in refusal(saved(model, tmp_path / "whole.pt"), out)
+
+
+@pytest.mark.parametrize(
+    ("version", "is_listed"),
+    [("4.41.2", False), ("4.42.0", True), ("5.3.0", True), ("5.27.1", False)],
+)
+def test_a_scale_that_the_trainers_default_attention_ignored(version, is_listed, tmp_path):
+    gpt2(scale_attn_by_inverse_layer_idx=True).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", transformers_version=version)
+    assert ("attention scale" in str(hf_gpt2_port.inspect(tmp_path).assumptions)) == is_listed

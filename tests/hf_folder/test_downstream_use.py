@@ -2,20 +2,18 @@
 
 import logging
 import warnings
-from importlib.metadata import version
 
-import pytest
 import torch
 import transformers
-from packaging.version import Version
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Model, pipeline
 
 import hf_gpt2_port
 from tests.support.cases import CASES, for_cases
+from tests.support.models import needs_recent_libraries
 
 
 @for_cases("transformer-lm", "openai-tf-half", "nanogpt-char", "megatron-v2")
-@pytest.mark.skipif(Version(version("transformers")) < Version("5.10"), reason="these always warn")
+@needs_recent_libraries
 def test_loading_and_generating_warn_of_nothing(case, out, caplog, monkeypatch):
     hf_gpt2_port.convert(case.source, out)
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)

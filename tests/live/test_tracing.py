@@ -72,6 +72,7 @@ def renamed(stock):
         x = self.a(ids) + self.b.weight[: ids.shape[1]]
         for block in self.inner.values():
             x = block(x)
+            x = x[0] if isinstance(x, tuple) else x  # as in older releases
         return self.c(x) @ self.a.weight.T
 
     return Around(blocks, forward, a=body.wte, b=body.wpe, c=body.ln_f)

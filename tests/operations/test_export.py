@@ -128,6 +128,7 @@ def test_a_tokenizer_that_the_trainer_cannot_read_is_kept(target, out, tmp_path)
         ("nanogpt", {"scale_attn_weights": False}, "attention scale"),
     ],
 )
+@needs_tensorflow
 def test_what_a_target_cannot_hold_is_refused(target, config, said, tmp_path, out):
     gpt2(**config).save_pretrained(tmp_path / "in")
     with pytest.raises(PortError, match=said):
@@ -135,6 +136,7 @@ def test_what_a_target_cannot_hold_is_refused(target, config, said, tmp_path, ou
     assert not out.exists()
 
 
+@needs_tensorflow
 def test_a_dtype_is_refused_until_a_cast_is_asked_for(out):
     source = CASES["openai-tf-half"].source
     for target in ("llmc", "openai-tf"):

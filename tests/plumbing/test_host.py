@@ -14,7 +14,7 @@ from huggingface_hub.utils import are_progress_bars_disabled
 import hf_gpt2_port
 from hf_gpt2_port.plumbing import host
 from tests.support.cases import CASES
-from tests.support.models import book_model, gpt2
+from tests.support.models import book_model, gpt2, needs_recent_libraries
 
 
 def process_state():
@@ -48,6 +48,7 @@ def test_conversions_at_once_are_right_and_leave_nothing_patched(tmp_path):
     assert process_state() == before
 
 
+@needs_recent_libraries
 def test_the_callers_other_threads_build_real_layers_meanwhile(out):
     done, devices = threading.Event(), set()
 

@@ -53,6 +53,7 @@ def test_the_latest_adapter_of_a_run_wins(adapter, tmp_path):
 
 
 @pytest.mark.parametrize("format", ["openai-tf", "nanogpt", "scratch", "llmc"])
+@pytest.mark.xdist_group("tensorflow")
 def test_an_adapter_applies_to_a_base_in_any_format(format, tmp_path):
     hf_gpt2_port.export(CASE.folder / "base", tmp_path / "base", to=format, adapter=False)
     CASE.assert_loads_from(tmp_path / "base", adapter=CASE.source)

@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 import hf_gpt2_port
 from tests.support.cases import CASES, edit_json, refusal
-from tests.support.models import IDS, bare_state, book_model, gpt2, saved
+from tests.support.models import IDS, bare_state, book_model, gpt2, needs_recent_libraries, saved
 
 SMALL = {"vocab_size": 64, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 32}
 OTHERS = {
@@ -183,6 +183,7 @@ def test_padding_never_earns_gpt2s_tokenizer(tmp_path, out):
     assert hf_gpt2_port.convert(out, tmp_path / "again").tokenizer is None
 
 
+@needs_recent_libraries
 def test_offline_the_weights_still_convert(out, monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import hf_gpt2_port
 from tests.support.cases import CASES, contents, edit_json, refusal
-from tests.support.models import book_model, gpt2, saved
+from tests.support.models import book_model, gpt2, needs_recent_libraries, saved
 
 BYTE_LEVEL, SENTENCE_PIECE = CASES["hf-flax"].folder, CASES["transformer-lm-2019"].folder
 TEXTS = ["To be<|endoftext|> or", " not , to <user> be", ""]
@@ -158,6 +158,7 @@ def test_extra_tokens_that_do_not_fit(names, tokenizer, said, tmp_path, out):
     ],
     ids=lambda settings: next(iter(settings)),
 )
+@needs_recent_libraries
 def test_the_tokenizer_behaves_as_the_sources_does(files, settings, tmp_path, out):
     hf_folder(tmp_path / "in", 402)
     copy_tokenizer(tmp_path / "in", *files)

@@ -173,6 +173,7 @@ def test_a_whole_pickled_module_shows_its_settings(is_zip, tmp_path):
     stock = gpt2(
         scale_attn_by_inverse_layer_idx=True, activation_function="gelu", layer_norm_epsilon=1e-3
     )
+    stock.config._attn_implementation = "eager"  # in older releases, no other honours the scale
     for model, wanted in ((book, book(IDS)), (stock, stock(IDS).logits)):
         path = saved(model, tmp_path / "whole.pt", _use_new_zipfile_serialization=is_zip)
         assert torch.allclose(hf_gpt2_port.load(path)(IDS).logits, wanted, atol=1e-5)

@@ -6,13 +6,20 @@ import sys
 import types
 from contextlib import contextmanager
 
+import pytest
 import torch
+import transformers
+from packaging.version import Version
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from hf_gpt2_port import GPTModel
 from tests.support.cases import CASES
 
+needs_recent_libraries = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.10"),
+    reason="it compares with how transformers and the Hub's client behave today",
+)
 SIZES = {"vocab_size": 96, "n_positions": 16, "n_embd": 16, "n_layer": 2, "n_head": 4}
 BOOK_CONFIG = {
     "vocab_size": 96,

@@ -22,6 +22,10 @@ TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 FACTORS = re.compile(r"temperature|\w+_penalty")
 UNSET_LENGTH = ("max_length", 20)  # old releases wrote this default into every config
 BOOKKEEPING = re.compile(r"_.*|transformers_version")
+SCALE_WAS_USED = (
+    "it was trained with the attention scale in its config, though the release of transformers "
+    "that saved it ignores that unless attn_implementation is eager; compare its loss to be sure"
+)
 RUN_FILES = RunFiles(
     "transformers",
     [
@@ -92,12 +96,22 @@ def _with_folder_settings(draft: Draft, source: Source, config: Mapping[str, Any
     if lost := [k for k, v in generation.items() if v and k not in (*carried, *TOKEN_IDS)]:
         note = f"generation settings that are objects, which JSON cannot hold: {', '.join(lost)}"
         draft = draft.noting("dropped", note)
+    if source.is_torch and not source.is_live and _may_have_ignored_its_scale(config):
+        draft = draft.noting("assumptions", SCALE_WAS_USED)
     tasks = _as_json({"task_specific_params": fields(config.get("task_specific_params"))})
     return replace(
         _as_it_was_padded(draft, source),
         config=ids | _classes(draft, config) | {k: v for k, v in tasks.items() if v},
         generation=carried | _token_ids(generation, rows),
     )
+
+
+def _may_have_ignored_its_scale(config: Mapping[str, Any]) -> bool:
+    is_usual = config.get("scale_attn_weights", True) and not config.get(
+        "scale_attn_by_inverse_layer_idx"
+    )
+    is_affected = re.match(r"(4\.(4[2-9]|5\d)|5\.[0-3])\.", str(config.get("transformers_version")))
+    return bool(is_affected and not is_usual and config.get("_attn_implementation") != "eager")
 
 
 def _classes(draft: Draft, config: Mapping[str, Any]) -> dict[str, Any]:
