@@ -42,7 +42,7 @@ def model_class(checkpoint: Checkpoint) -> type[Model]:
 
 
 def attention(checkpoint: Checkpoint) -> str:
-    """Name an attention that is right for it. From 4.42 to 5.3, only eager honours another scale."""
+    """Name the attention to use. From 4.42 to 5.3, only eager honours another scale."""
     return "sdpa" if checkpoint.settings.has_usual_attention_scale else "eager"
 
 
