@@ -19,7 +19,7 @@ from hf_gpt2_port.formats.toolkit.training import training_numbers
 from hf_gpt2_port.model.activations import canonical
 from hf_gpt2_port.operations.score import score
 from hf_gpt2_port.operations.session import reading
-from hf_gpt2_port.options import AnySource, ConvertOptions, DataOptions
+from hf_gpt2_port.options import AnySource, ConvertOptions, DataOptions, answers
 from hf_gpt2_port.plumbing import conversion_json, progress
 from hf_gpt2_port.plumbing.hashing import Hasher
 from hf_gpt2_port.report import Report, Result, training_in_words
@@ -108,7 +108,7 @@ def _outcome(found: Located, output: Path, options: ConvertOptions, one: Convert
     failed = Outcome(str(found.path), str(output), FAILED)
     try:
         record = None if options.get("overwrite") else conversion_json.read_record(output)
-        if record and _is_up_to_date(record, found.path, output, options):
+        if record and _is_as_asked(record, options) and _is_up_to_date(record, found.path, output):
             training = training_numbers(fields(record.get("training")))
             return replace(
                 failed, status=KEPT, training=training, loss=_kept_loss(record, output, options)
@@ -131,21 +131,25 @@ def _kept_loss(record: dict[str, Any], output: Path, options: ConvertOptions) ->
     return training_numbers(fields(record.get("verification"))).get("validation_loss")
 
 
-def _is_up_to_date(
-    record: dict[str, Any], path: Path, output: Path, options: ConvertOptions
-) -> bool:
-    """Tell whether an earlier output is whole, is what the options ask, and is of these weights."""
-    model, files = fields(record.get("model")), record.get("source_files")
-    asked = {
+def _is_as_asked(record: dict[str, Any], options: ConvertOptions) -> bool:
+    """Tell whether an earlier output is the model that the options ask for, as far as it shows."""
+    model = fields(record.get("model"))
+    found = model | fields(record.get("answers"))
+    found["activation"] = canonical(str(model.get("activation_function")))
+    asked = answers(options) | {
         "dtype": str(options.get("dtype") or "").removeprefix("torch."),
         "n_head": options.get("n_head"),
-        "activation_function": options.get("activation"),
+        "activation": canonical(options.get("activation") or ""),
+        "ignore_setting": None,  # it only lets more checkpoints through
     }
-    is_other = any(
-        v and canonical(str(v)) != canonical(str(model.get(k))) for k, v in asked.items()
-    )
-    if is_other or not all((output / name).is_file() for name in record["files"]):
+    return all(value in (None, "", found.get(name)) for name, value in asked.items())
+
+
+def _is_up_to_date(record: dict[str, Any], path: Path, output: Path) -> bool:
+    """Tell whether an earlier output is whole, and is of these very weights."""
+    if not all((output / name).is_file() for name in record["files"]):
         return False
+    files = record.get("source_files")
     read = [fields(file) for file in files] if isinstance(files, list) else []
     names = {str(file.get("name")) for file in read}
     weights = [p for p in path.parent.iterdir() if p.name in names and p.suffix in WEIGHT_SUFFIXES]

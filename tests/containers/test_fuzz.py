@@ -27,6 +27,8 @@ from tests.support.cases import CASES
 from tests.support.models import Call, gpt2
 from tests.support.tokenizers import write_ranks, write_vocab_txt
 
+# Running out of memory on a small file would be a fault of ours.
+BAD_INPUT = (hf_gpt2_port.CheckpointError, hf_gpt2_port.UsageError, hf_gpt2_port.NetworkError)
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 60))
 SECONDS_EACH = 20
 AWKWARD = [
@@ -145,7 +147,7 @@ def test_a_mutated_file_gives_a_model_or_our_error(
         else:
             path.write_bytes(mutated(original, span, chance))
         time_limit()
-        with suppress(hf_gpt2_port.PortError):
+        with suppress(*BAD_INPUT):
             hf_gpt2_port.load(source, pad_vocab=False, **case.options)
             accepted += 1
     assert accepted < ROUNDS
@@ -195,7 +197,7 @@ def test_a_mutated_file_of_our_own_making(name, write, tmp_path, time_limit):
         path.unlink()
         path.write_bytes(mutated(original, len(original), random.Random(f"{name}/{round}")))
         time_limit()
-        with suppress(hf_gpt2_port.PortError):
+        with suppress(*BAD_INPUT):
             read()
 
 

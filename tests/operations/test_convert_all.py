@@ -58,10 +58,10 @@ def test_one_question_for_all_is_asked_once(run, out):
     assert not out.exists()
 
 
-@pytest.mark.parametrize("change", ["weights", "dtype", "lost file"])
+@pytest.mark.parametrize("change", ["weights", "dtype", "end token", "lost file"])
 def test_an_outdated_folder_is_not_passed_off_as_done(change, run, out):
     convert(run, out, all=True)
-    options = {"dtype": "float16"} if change == "dtype" else {}
+    options = {"dtype": {"dtype": "float16"}, "end token": {"end_token": True}}.get(change, {})
     if change == "weights":
         shutil.copy(run / "ckpt_1000.pt", run / "ckpt_50.pt")
     if change == "lost file":
