@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import takewhile
 from typing import Any
 
 DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EIO, errno.EMFILE)
@@ -132,13 +131,23 @@ def unsupported(file: object, variant: str, next_step: str) -> CheckpointError:
     return CheckpointError(f"{file} is {variant}, which is not supported.", next_step)
 
 
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yield an error and those that led to it, even where it was raised `from None`."""
-    seen = set()
+def causes(
+    error: BaseException | None, since: BaseException | None = None
+) -> Iterator[BaseException]:
+    """Yield an error and those that led to it, even where it was raised `from None`.
+
+    `since` is one that the caller was already handling, which is no cause of ours.
+    """
+    seen = {id(since)}
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
+
+
+def first_line(error: BaseException, limit: int = 160) -> str:
+    """Return as much of a library's error as a message has room for."""
+    return str(error).partition("\n")[0][:limit]
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -157,7 +166,7 @@ def explaining_memory() -> Iterator[None]:
     except OutOfMemoryError:
         raise
     except Exception as error:
-        if any(map(is_out_of_memory, takewhile(lambda each: each is not earlier, causes(error)))):
+        if any(map(is_out_of_memory, causes(error, earlier))):
             raise OutOfMemoryError("There is not enough memory.", NEED_LESS) from error
         raise
 
@@ -174,7 +183,7 @@ def parsing(file: object, what: str) -> Iterator[None]:
             raise
         if is_out_of_memory(error):  # as damage, a search would pass the file over
             raise MemoryError from error
-        detail = str(error).partition("\n")[0][:160] or type(error).__name__
+        detail = first_line(error) or type(error).__name__
         raise damaged(file, f"it is truncated or is not {what} ({detail})") from error
 
 

@@ -1,6 +1,7 @@
 """Open a file with the container that its contents call for."""
 
 from pathlib import Path
+from typing import Any
 
 from hf_gpt2_port.containers import archives, torch_file, zero
 from hf_gpt2_port.containers.contents import Contents, with_twins
@@ -77,9 +78,9 @@ def _read(path: Path, kind: Kind | None, files: SourceFiles) -> Contents:
     raise unrecognised(path)
 
 
-def shard_names(path: Path, files: SourceFiles) -> list[str]:
+def shard_names(path: Path, index: dict[str, Any]) -> list[str]:
     """List the files that an index names, each once."""
-    places = files.json(path).get("weight_map")
+    places = index.get("weight_map")
     # Keras lists several shards for a layer that they share.
     listed = places.values() if isinstance(places, dict) else []
     names = [name for each in listed for name in (each if isinstance(each, list) else [each])]
@@ -91,8 +92,8 @@ def shard_names(path: Path, files: SourceFiles) -> list[str]:
 
 
 def _open_shards(path: Path, files: SourceFiles) -> StateDict:
-    whole = StateDict()
-    for name in shard_names(path, files):
+    index, whole = files.json(path), StateDict()
+    for name in shard_names(path, index):
         shard = files.use(beside(path, name) or path.with_name(name))
         part = _open(shard, sniff(shard), files)
         if repeated := sorted(whole.tensors.keys() & part.tensors.keys()):
@@ -103,5 +104,5 @@ def _open_shards(path: Path, files: SourceFiles) -> StateDict:
         whole.tensors |= part.tensors
         whole.checks += part.checks
         whole.kind, whole.has_byteorder, whole.writer = part.kind, part.has_byteorder, part.writer
-    whole.tensors = with_twins(whole.tensors, files.json(path).get("metadata"))
+    whole.tensors = with_twins(whole.tensors, index.get("metadata"))
     return whole

@@ -113,14 +113,10 @@ def _depth(tree: Any) -> int:
 
 
 def _inside(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
     if not isinstance(value, Opaque):
-        return (
-            value.values()
-            if isinstance(value, dict)
-            else value
-            if isinstance(value, list | tuple)
-            else ()
-        )
+        return value if isinstance(value, list | tuple) else ()
     # An object is one level with its attributes, and a module with its submodules.
     state = value.state if isinstance(value.state, dict) else {"": value.state}
     parts = (value.args, value.elements, value.items.values(), state.values())

@@ -74,8 +74,10 @@ def _read(source: Source) -> Draft:
 def _training(source: Source, draft: Draft) -> Training:
     """Find this step's validation loss in the log. Nothing records where its data is."""
     name = re.fullmatch(SAVED_AS, source.path.name) if source.path else None
-    line = rf"(?m)^s:{int(name['step'])} tel:(\d{{1,4}}\.\d+)$" if name else None
-    losses = re.findall(line, log_text(source.beside("main.log"))) if line else []
+    if name is None:
+        return Training()
+    line = rf"(?m)^s:{int(name['step'])} tel:(\d{{1,4}}\.\d+)$"
+    losses = re.findall(line, log_text(source.beside("main.log")))
     return Training({"val_loss": float(losses[-1])} if losses else {})
 
 

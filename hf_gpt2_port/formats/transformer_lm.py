@@ -1,7 +1,7 @@
 """lopuhin/transformer-lm's PyTorch trainer, which the German GPT-2 was trained with."""
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import dropwhile, islice, pairwise
 
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.formats.toolkit import TRANSPOSE, Format, Layout, RunFiles, Schema, Source, never
@@ -58,12 +58,13 @@ def _validation_loss(source: Source, seen_tokens: float | None) -> dict[str, flo
     Since May 2020 both kinds are logged as "loss". Training's comes at a steady pace, so one that
     comes early is validation's.
     """
-    events = list(map(logged, log_text(source.beside("json-log-plots.log")).splitlines()))
-    events = [event for event in events if type(event.get("step")) is int]
-    last = max((n for n, event in enumerate(events) if event["step"] == seen_tokens), default=None)
-    if last is None:
+    # From the end, since a long run's log has many lines and the save is usually its last.
+    lines = reversed(log_text(source.beside("json-log-plots.log")).splitlines())
+    events = (event for event in map(logged, lines) if type(event.get("step")) is int)
+    recent = list(islice(dropwhile(lambda event: event["step"] != seen_tokens, events), 4))[::-1]
+    if not recent:
         return {}
-    event, recent = events[last], events[max(0, last - 3) : last + 1]
+    event = recent[-1]
     gaps = [after["step"] - before["step"] for before, after in pairwise(recent)]
     is_early = gaps[-1:] == [0] or (len(gaps) == 3 and 0 < gaps[2] < gaps[1] == gaps[0])
     return training_numbers({LOSS: event.get(LOSS, event.get("loss") if is_early else None)})

@@ -128,11 +128,12 @@ def _section(checkpoint: Checkpoint, report: Report) -> str:
 
 def _gguf(checkpoint: Checkpoint) -> str:
     sizes, settings, vocabulary = checkpoint.sizes, checkpoint.settings, checkpoint.vocabulary
+    gpt2s = vocabulary if vocabulary and vocabulary.is_gpt2 else None
     obstacles = {
         "it is a classifier": checkpoint.is_classifier,
-        "it does not come with GPT-2's vocabulary": not (vocabulary and vocabulary.is_gpt2),
+        "it does not come with GPT-2's vocabulary": gpt2s is None,
         "its tokenizer splits or frames a text otherwise than GPT-2's": bool(
-            vocabulary and vocabulary.is_gpt2 and not _encodes_as_gpt2(vocabulary)
+            gpt2s and not _encodes_as_gpt2(gpt2s)
         ),
         "its MLP is not four times its width": sizes.n_inner != 4 * sizes.n_embd,
         "its activation is not a GELU": canonical(settings.activation_function) not in GELU_FORMS,

@@ -7,6 +7,7 @@ import re
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import yaml
 
@@ -42,10 +43,10 @@ class Card:
 
     def with_entries(self, entries: Mapping[str, object]) -> "Card":
         """Put these entries last, in place of any with their keys."""
-        lines, gone = self.metadata.splitlines(keepends=True), set()
-        starts = [(name.value, name.start_mark.line) for name, _ in self._entries()]
-        for (key, start), (_, end) in zip(starts, [*starts[1:], ("", len(lines))], strict=False):
-            gone |= set(range(start, end)) if key in entries else set()
+        lines = self.metadata.splitlines(keepends=True)
+        keys = {name.start_mark.line: name.value for name, _ in self._entries()}
+        spans = pairwise([*keys, len(lines)])
+        gone = {n for start, end in spans if keys[start] in entries for n in range(start, end)}
         kept = (line for n, line in enumerate(lines) if n not in gone or line.startswith("#"))
         added = yaml.safe_dump(dict(entries), sort_keys=False, allow_unicode=True) * bool(entries)
         return replace(self, metadata="".join(kept) + added)

@@ -6,7 +6,7 @@ import torch
 from accelerate import dispatch_model, infer_auto_device_map
 from accelerate.utils import get_balanced_memory
 
-from hf_gpt2_port.errors import UsageError
+from hf_gpt2_port.errors import UsageError, first_line
 from hf_gpt2_port.hf_folder.stock_model import Model
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -28,7 +28,7 @@ def placed(model: Model, device_map: str | int | torch.device | dict[str, Any]) 
     except UsageError:
         raise
     except (ValueError, TypeError, RuntimeError, AssertionError) as error:
-        cause = str(error).partition("\n")[0][:200]
+        cause = first_line(error, 200)
         raise UsageError(f"device_map= cannot be used ({cause}). Try 'auto' or 'cpu'.") from error
     return model
 

@@ -30,7 +30,6 @@ GATED = (
 UNREACHABLE = (
     "the Hub cannot be reached, or the connection dropped. Check the network and try again."
 )
-FAILED = "the request failed"
 # The client has been built on each of these in turn.
 HTTP_LIBRARIES = ("requests", "httpx", "httpx2")
 
@@ -89,6 +88,7 @@ def _explain(error: BaseException, access: str) -> str:
         if (response := getattr(cause, "response", None)) is not None:
             status = response.status_code
             said = getattr(cause, "server_message", None) if status in (400, 422) else None
-            advice = ADVICE.get(status, "").format(access=access)
-            return f"the Hub answered {status}: {advice or f'{said or FAILED}. Try again later.'}"
+            if status in ADVICE:
+                return f"the Hub answered {status}: {ADVICE[status].format(access=access)}"
+            return f"the Hub answered {status}: {said or 'the request failed'}. Try again later."
     return local_cause(error) or UNREACHABLE

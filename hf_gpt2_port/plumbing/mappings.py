@@ -9,7 +9,6 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import takewhile
 from pathlib import Path
 
 from hf_gpt2_port.errors import causes
@@ -28,7 +27,7 @@ def letting_go(path: Path) -> Iterator[None]:
         yield
     except BaseException as error:
         if _may_be_mapped(path):
-            for cause in takewhile(lambda cause: cause is not callers, causes(error)):
+            for cause in causes(error, callers):
                 traceback.clear_frames(cause.__traceback__)
         raise
     finally:

@@ -60,10 +60,10 @@ def download_source(
     if chosen.path.name == zero.WHOLE_MODEL:  # the other ranks have only the optimizer's state
         own = [chosen.path]
     repository.fetch((p for p in own if p.suffix != ".meta"), are_weights=True)
-    if (
-        chosen.path.exists() and sniff(chosen.path) is Kind.SHARD_INDEX
-    ):  # its shards may have any names
-        shards = map(chosen.path.with_name, shard_names(chosen.path, SourceFiles(files.scratch)))
+    # An index's shards may have any names.
+    if chosen.path.exists() and sniff(chosen.path) is Kind.SHARD_INDEX:
+        index = SourceFiles(files.scratch).json(chosen.path)
+        shards = map(chosen.path.with_name, shard_names(chosen.path, index))
         repository.fetch((path for path in shards if path in listing), are_weights=True)
     repository.fetch_side_files(chosen.path.parent)
     if not exact:

@@ -108,7 +108,7 @@ def _piece(path: Path, start: int, size: int) -> str:
 def _encoded(path: Path, vocabulary: Vocabulary, text: str) -> Ids:
     if "\0" in text:
         raise CheckpointError(
-            f"{path} is not UTF-8 text.", "Save it again as UTF-8, or pass ids to --tokens."
+            not_utf8(path).finding, "Save it again as UTF-8, or pass ids to --tokens."
         )
     try:
         return np.array(vocabulary.encode(text), np.int32)

@@ -96,11 +96,12 @@ def require_best_arrangement(
 
 
 def _rivals() -> Iterator[Arrangement]:
-    choices = product(permutations(PARTS), *[(False, True)] * 3)
-    every = (Arrangement(*choice) for choice in choices)  # type: ignore[arg-type]
-    # Only separate matrices can be transposed unnoticed, and those are not stored by head.
-    possible = (each for each in every if not (each.is_by_head and each.are_inputs_transposed))
-    return (each for each in possible if each != Arrangement())
+    switches = product((False, True), repeat=3)
+    for order, (is_by_head, inputs, output) in product(permutations(PARTS), switches):
+        rival = Arrangement(order, is_by_head, inputs, output)
+        # Only separate matrices can be transposed unnoticed, and those are not stored by head.
+        if rival != Arrangement() and not (is_by_head and inputs):
+            yield rival
 
 
 def _loss_without_context(windows: Windows, tokens: int) -> float:

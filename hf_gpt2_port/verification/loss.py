@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hf_gpt2_port.containers.token_files import Ids
-from hf_gpt2_port.errors import CheckpointError, UsageError
+from hf_gpt2_port.errors import CheckpointError, UsageError, first_line
 from hf_gpt2_port.model import reference
 from hf_gpt2_port.model.checkpoint import Checkpoint
 from hf_gpt2_port.plumbing import progress
@@ -80,7 +80,7 @@ def chosen_device(name: "str | torch.device | None") -> torch.device:
         device = torch.device(name or accelerator or reference.CPU)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).partition("\n")[0][:160]
+        cause = first_line(error)
         raise UsageError(
             f"The device {name or accelerator} cannot be used ({cause}). Pass --device cpu."
         ) from error
@@ -98,8 +98,10 @@ def _window_losses(checkpoint: Checkpoint, batch: Tensor, device: torch.device) 
 def _batches(checkpoint: Checkpoint, windows: Windows, at_once: int) -> Iterator[Tensor]:
     """Stack neighbouring windows of the same length, up to `at_once` ids."""
     held: list[Ids] = []
+    rows = checkpoint.sizes.vocab_size
     for ids in (ids for ids in map(windows.read, windows.starts) if len(ids) > 1):
-        _require_rows(checkpoint, windows, ids)
+        if ids.min() < 0 or ids.max() >= rows:
+            raise _foreign_id(checkpoint, windows, min(ids.min(), 0) or ids.max())
         if held and (len(ids) != len(held[0]) or (len(held) + 1) * len(ids) > at_once):
             yield torch.from_numpy(np.array(held, np.int64))
             held = []
@@ -108,12 +110,9 @@ def _batches(checkpoint: Checkpoint, windows: Windows, at_once: int) -> Iterator
         yield torch.from_numpy(np.array(held, np.int64))
 
 
-def _require_rows(checkpoint: Checkpoint, windows: Windows, ids: Ids) -> None:
-    rows = checkpoint.sizes.vocab_size
-    if ids.min() < 0 or ids.max() >= rows:
-        raise CheckpointError(
-            f"{windows.path} has the id {min(ids.min(), 0) or ids.max()}, but {checkpoint.origin} "
-            f"has {rows:,} tokens.",
-            "Use ids from the model's own tokenizer. Those in a .bin file must have at least 16 "
-            "bits.",
-        )
+def _foreign_id(checkpoint: Checkpoint, windows: Windows, number: int) -> CheckpointError:
+    return CheckpointError(
+        f"{windows.path} has the id {number}, but {checkpoint.origin} has "
+        f"{checkpoint.sizes.vocab_size:,} tokens.",
+        "Use ids from the model's own tokenizer. Those in a .bin file must have at least 16 bits.",
+    )

@@ -100,17 +100,18 @@ def with_trainers_loss_checked(draft: Draft, ignored: list[str]) -> Draft:
 
 def _comparisons(checkpoint: Checkpoint, validation: Validation) -> Iterator[Comparison]:
     """Compare at the trainer's window and, while ours looks worse, at any that people prefer."""
-    predicted = validation.window - 1
+    ids, predicted = _ids(checkpoint, validation), validation.window - 1
     while True:
-        yield (found := _compared(checkpoint, validation, predicted + 1))
+        yield (found := _compared(checkpoint, validation, ids, predicted + 1))
         predicted //= 2
         if not (validation.may_be_shorter and found.looks_worse and predicted >= SHORTEST_WINDOW):
             return
 
 
-def _compared(checkpoint: Checkpoint, validation: Validation, window: int) -> Comparison:
+def _compared(
+    checkpoint: Checkpoint, validation: Validation, ids: TokenFile, window: int
+) -> Comparison:
     """Measure a small sample, and larger ones for as long as the result is in doubt."""
-    ids = _ids(checkpoint, validation)
     recorded = checkpoint.training.recorded[validation.key]
     theirs = validation.windows or ids.count // window
     count = max(1, int(min(FIRST_TOKENS, FIRST_WORK / checkpoint.parameters) / window))

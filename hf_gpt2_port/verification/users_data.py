@@ -3,7 +3,6 @@
 import math
 import os
 from pathlib import Path
-from typing import cast
 
 from hf_gpt2_port.containers.token_files import open_tokens
 from hf_gpt2_port.errors import UsageError
@@ -22,9 +21,10 @@ GUESSING = "the loss is no better than guessing: check that the data and the tok
 
 def with_loss_on_data(checkpoint: Checkpoint, options: DataOptions, scratch: Path) -> Checkpoint:
     """Measure the loss on the user's data, if there is any, and let it refute what --rename did."""
-    if data_path(options) is None:
+    if (path := data_path(options)) is None:
         return checkpoint
-    windows, device = _windows(checkpoint, options, scratch), chosen_device(options.get("device"))
+    windows = _windows(checkpoint, path, options, scratch)
+    device = chosen_device(options.get("device"))
     if checkpoint.is_renamed:
         checkpoint = require_best_arrangement(checkpoint, windows, device)
     losses = measure(checkpoint, windows, device)
@@ -47,8 +47,8 @@ def data_path(options: DataOptions) -> Path | None:
     return path
 
 
-def _windows(checkpoint: Checkpoint, options: DataOptions, scratch: Path) -> Windows:
-    sizes, path = checkpoint.sizes, cast(Path, data_path(options))
+def _windows(checkpoint: Checkpoint, path: Path, options: DataOptions, scratch: Path) -> Windows:
+    sizes = checkpoint.sizes
     if checkpoint.is_classifier:
         raise UsageError(
             f"{checkpoint.origin} is a classifier, which predicts no tokens and so has no loss on "
