@@ -11,6 +11,7 @@ from hf_gpt2_port.model.activations import ACTIVATIONS, canonical
 from hf_gpt2_port.model.checkpoint import EMBEDDING, Checkpoint
 from hf_gpt2_port.model.tensors import LazyTensor, cast, with_rows
 from hf_gpt2_port.plumbing import progress
+from hf_gpt2_port.plumbing.products import product
 
 QUERIES_AT_ONCE = 128
 CPU = torch.device("cpu")
@@ -37,7 +38,7 @@ def hidden_states(
 
     def linear(x: Tensor, layer: str) -> Tensor:
         weight, bias = parameters(layer)
-        return (x @ weight).add_(bias)
+        return product(x, weight).add_(bias)
 
     def attend(qkv: Tensor, heads: int, block: int) -> Tensor:
         query, key, value = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
@@ -59,7 +60,10 @@ def hidden_states(
 
 def project(hidden: Tensor, head: LazyTensor) -> Tensor:
     """Multiply hidden states by a head, a slab of its rows at a time."""
-    return torch.cat([hidden @ cast(slab, hidden.dtype).T for slab in head.slabs()], -1)
+    result = hidden.new_empty(*hidden.shape[:-1], head.shape[0])
+    for rows, slab in with_rows(head.slabs()):
+        result[..., rows] = product(hidden, cast(slab, hidden.dtype).T)
+    return result
 
 
 def logits(checkpoint: Checkpoint, ids: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -74,7 +78,7 @@ def losses(checkpoint: Checkpoint, ids: Tensor, device: torch.device = CPU) -> T
     hidden = hidden_states(checkpoint, ids[:, :-1], device=device)
     losses = torch.full_like(hidden[..., 0], -math.inf)
     for slab in head.slabs():
-        scores = hidden @ slab.to(device, hidden.dtype).T
+        scores = product(hidden, slab.to(device, hidden.dtype).T)
         torch.logaddexp(losses, scores.logsumexp(-1), out=losses)
     return losses - (hidden * _look_up(head, ids[:, 1:]).to(device, hidden.dtype)).sum(-1)
 
