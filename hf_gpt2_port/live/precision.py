@@ -1,11 +1,12 @@
-"""Make any torch code compute in float64 on the CPU, without changing or copying its weights.
+"""Make any torch code compute in one precision on the CPU, without changing or copying its weights.
 
-In float32, rounding is as large as the difference between two GELU forms, or as the effect of a
-changed attention scale on a barely trained model.
+That is float64 unless said otherwise. In float32, rounding is as large as the difference between
+two GELU forms, or as the effect of a changed attention scale on a barely trained model.
 """
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,19 +16,47 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
+from hf_gpt2_port.model.reference import project
+from hf_gpt2_port.model.tensors import LazyTensor
+from hf_gpt2_port.plumbing.products import product
+
 CPU = torch.device("cpu")
 FUSED_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+PROJECTIONS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+LARGE_MATRIX = 2**18
 Operation = Any  # one of torch.ops.aten
 _seeds = itertools.count()
 
 
-def widened(value: Any) -> Any:
-    """Return a tensor, dtype or device as it would be in float64 on the CPU."""
+def widened(value: Any, precision: torch.dtype = torch.float64) -> Any:
+    """Return a tensor, dtype or device as it would be in this precision on the CPU."""
     if isinstance(value, Tensor):
-        return value.to(CPU, widened(value.dtype))
+        return value.to(CPU, widened(value.dtype, precision))
     if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
-        return torch.complex128 if value.is_complex else torch.float64
+        return precision.to_complex() if value.is_complex else precision
     return CPU if isinstance(value, torch.device) else value
+
+
+def times_stored(rows: Tensor, matrix: Tensor) -> Tensor:
+    """Multiply by a matrix in the precision of `rows`, with no wide copy of the whole of it."""
+    if matrix.dtype == rows.dtype:
+        return product(rows, matrix.cpu())
+    return project(rows, LazyTensor.of(matrix.T))
+
+
+def call_widened(
+    operation: Operation,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    precision: torch.dtype = torch.float64,
+) -> Any:
+    """Compute an operation on its operands as they would be in this precision."""
+    widen = partial(widened, precision=precision)
+    if operation in PROJECTIONS and not kwargs and args[-1].numel() >= LARGE_MATRIX:
+        *bias, rows = map(widen, args[:-1])
+        return sum(bias, times_stored(rows, args[-1]))
+    args, kwargs = tree_map(widen, (args, kwargs))
+    return operation(*args, **kwargs)
 
 
 def writes_values(operation: Operation) -> bool:
@@ -62,23 +91,29 @@ class OnCpu(TorchFunctionMode):
 
 
 class WithWideOperands(OnCpu):
-    """Also widens the stored operands whose dtype torch checks before `InFloat64` sees them."""
+    """Also widens the stored operands whose dtype torch checks before `InPrecision` sees them."""
+
+    def __init__(self, precision: torch.dtype) -> None:
+        self._widened = partial(widened, precision=precision)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = {k: widened(v) if k == "attn_mask" else v for k, v in (kwargs or {}).items()}
+        kwargs = {k: self._widened(v) if k == "attn_mask" else v for k, v in (kwargs or {}).items()}
         if func in (functional.scaled_dot_product_attention, functional.conv1d, torch.prelu):
-            args = tuple(map(widened, args))
+            args = tuple(map(self._widened, args))
         return super().__torch_function__(func, types, args, kwargs)
 
 
-class InFloat64(TorchDispatchMode):
+class InPrecision(TorchDispatchMode):
     """Widens each operand as it is used. A write to a `protected` storage goes to a copy of it."""
 
-    def __init__(self, protected: Collection[UntypedStorage]) -> None:
+    def __init__(
+        self, protected: Collection[UntypedStorage], precision: torch.dtype = torch.float64
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._protected = protected
+        self._protected, self.precision = protected, precision
+        self._widened = partial(widened, precision=precision)
         self._copies: dict[UntypedStorage, Tensor] = {}
 
     def __torch_dispatch__(
@@ -101,23 +136,23 @@ class InFloat64(TorchDispatchMode):
             return operation(*args, **kwargs)
         if operation is torch.ops.aten.embedding.default:  # few of its rows are read
             # Not on a GPU, where a position past the table's end would break the user's process.
-            return widened(operation(args[0].cpu(), args[1].cpu()))
+            return self._widened(operation(args[0].cpu(), args[1].cpu()))
         if operation is torch.ops.aten.full.default and isinstance(args[1], float):
-            kwargs = {"dtype": torch.float64} | kwargs  # it may be given finfo(x.dtype).min
-        args, kwargs = tree_map(widened, (args, kwargs))
+            kwargs = {"dtype": self.precision} | kwargs  # it may be given finfo(x.dtype).min
+        compute = partial(call_widened, operation, args, kwargs, self.precision)
         if is_random(operation):  # other numbers each time, and none of the caller's
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(next(_seeds))
-                return widened(operation(*args, **kwargs))
-        result = tree_map(widened, operation(*args, **kwargs))
+                return self._widened(compute())
+        result = tree_map(self._widened, compute())
         return result.zero_() if "empty" in operation.name() else result
 
     def _copy_before_writing(self, target: Tensor) -> None:
         storage = target.untyped_storage()
-        is_wide = target.is_cpu and target.dtype == widened(target.dtype)
+        is_wide = target.is_cpu and target.dtype == self._widened(target.dtype)
         if storage not in self._copies and (storage in self._protected or not is_wide):
             whole = target.detach().as_strided((storage.nbytes() // target.itemsize,), (1,), 0)
-            self._copies[storage] = whole.to(CPU, widened(target.dtype), copy=True)
+            self._copies[storage] = whole.to(CPU, self._widened(target.dtype), copy=True)
 
     def _current_copy(self, tensor: Tensor) -> Tensor:
         copy = self._copies.get(tensor.untyped_storage())

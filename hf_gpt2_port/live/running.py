@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.live.blame import described
-from hf_gpt2_port.live.precision import InFloat64, WithWideOperands
+from hf_gpt2_port.live.precision import InPrecision, WithWideOperands
 from hf_gpt2_port.plumbing import host
 
 Call = Callable[[nn.Module, Tensor], Any]
@@ -48,16 +48,17 @@ class Runner:
         """The memory of those tensors, which a run must not write to."""
         return {tensor.untyped_storage() for tensor in self.tensors}
 
-    def run(self, ids: Tensor, mode: InFloat64 | None = None) -> list[Tensor]:
+    def run(self, ids: Tensor, mode: InPrecision | None = None) -> list[Tensor]:
         """Run the module in evaluation mode on a sequence, and list the tensors that it returns."""
+        mode = mode or InPrecision(self.storages)
         try:
             with (
                 host.patching,  # the compiler's stance is the whole process's
                 self._left_as_it_was(),
                 torch.no_grad(),
                 torch.compiler.set_stance("force_eager"),
-                WithWideOperands(),
-                mode or InFloat64(self.storages),
+                WithWideOperands(mode.precision),
+                mode,
             ):
                 for part in self.module.modules():
                     if isinstance(part, PARALLEL):

@@ -100,6 +100,7 @@ class Sample:
     ids: torch.Tensor
     output: torch.Tensor
     is_logits: bool  # and not the last hidden state
+    columns: slice  # those that were kept
 
 
 @dataclass(frozen=True)

@@ -67,4 +67,4 @@ def largest_difference(
     """
     if not checkpoint.is_classifier:
         left, right = left.log_softmax(-1), right.log_softmax(-1)
-    return (left - right)[..., columns].abs().nan_to_num(torch.inf).max().item()
+    return (left - right)[..., columns].abs_().max().nan_to_num(torch.inf).item()

@@ -20,9 +20,9 @@ def compare_with_module(findings: Findings, checkpoint: Checkpoint, exact: Check
 
 
 def _error(checkpoint: Checkpoint, model: Model, sample: Sample) -> float:
-    _, positions, columns = sample.output.shape
+    positions = sample.output.shape[1]
     if sample.is_logits:
-        found = outputs.model_logits(model, sample.ids)[:, -positions:, :columns]
+        found = outputs.model_logits(model, sample.ids, sample.columns)[:, -positions:]
         return probes.largest_difference(checkpoint, found, sample.output)
     hidden = model.transformer(sample.ids).last_hidden_state[:, -positions:]
     return torch.dist(hidden, sample.output, torch.inf).item()

@@ -13,6 +13,7 @@ from hf_gpt2_port.hf_folder.stock_model import Model, attention, model_class
 from hf_gpt2_port.model.checkpoint import Checkpoint, stored_name
 from hf_gpt2_port.model.tensors import LazyTensor, cast
 from hf_gpt2_port.plumbing import host
+from hf_gpt2_port.plumbing.products import WithOurProducts, product
 
 TOLERANCE = 2e-3
 
@@ -47,8 +48,9 @@ def reload_model(checkpoint: Checkpoint, folder: Path, stored: Mapping[str, Lazy
     return model
 
 
-def model_logits(model: Model, ids: Tensor) -> Tensor:
+def model_logits(model: Model, ids: Tensor, columns: slice = slice(None)) -> Tensor:
     """Compute a stock model's logits at every position, for a classifier too."""
     head = model.score if isinstance(model, GPT2ForSequenceClassification) else model.lm_head
-    logits: Tensor = head(model.transformer(ids, use_cache=False).last_hidden_state)
-    return logits
+    with WithOurProducts():
+        hidden = model.transformer(ids, use_cache=False).last_hidden_state
+        return product(hidden, head.weight[columns].T)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_gpt2_port.live.precision import widened
+from hf_gpt2_port.live.precision import times_stored, widened
 from hf_gpt2_port.live.tracing.graph import HUGE, ROUNDING, Stretch, close
 from hf_gpt2_port.live.tracing.refusals import seen
 
@@ -53,7 +53,7 @@ def read_affine(stretch: Stretch, *, has_positions: bool = False) -> Affine:
     # So large that nothing is lost to the offsets.
     expected = (stretch(HUGE * rows) - offsets) / HUGE
     for matrix in _candidates(stretch, expected.shape[1]):
-        found = rows @ widened(matrix)
+        found = times_stored(rows, matrix)
         factor = _tidied(((found * expected).sum() / found.square().sum()).item())
         if close(found * factor, expected, ROUNDING):
             return Affine(matrix, factor, offsets)

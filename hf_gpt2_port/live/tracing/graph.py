@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from hf_gpt2_port.live.precision import widened
+from hf_gpt2_port.live.precision import call_widened
 from hf_gpt2_port.live.tracing.refusals import seen
 
 MATRIX_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
@@ -43,9 +43,9 @@ class Node:
 
     def __call__(self, values: Mapping["Node", Tensor]) -> Tensor:
         """Compute the operation on these values of its parents."""
-        leaves = [values[x] if isinstance(x, Node) else widened(x) for x in self._leaves]
-        args, kwargs = tree_unflatten(leaves, self._structure)
-        return self._function(*args, **kwargs)
+        leaves = [values[x] if isinstance(x, Node) else x for x in self._leaves]
+        result: Tensor = call_widened(self._function, *tree_unflatten(leaves, self._structure))
+        return result
 
     @property
     def constants(self) -> list[Tensor]:

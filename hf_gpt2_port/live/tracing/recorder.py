@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hf_gpt2_port.live.precision import (
     FUSED_ATTENTION,
-    InFloat64,
+    InPrecision,
     Operation,
     writes_values,
 )
@@ -43,7 +43,7 @@ class Lookup:
         return self.node.shape[-1] if self.table is None else len(self.table)
 
 
-class Recorder(InFloat64):
+class Recorder(InPrecision):
     """Records one forward pass, or the start of it, up to the node with the number `last`."""
 
     def __init__(self, runner: Runner, ids: Tensor, last: int | None = None) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_gpt2_port.errors import UsageError
+from hf_gpt2_port.live.precision import InPrecision
 from hf_gpt2_port.live.running import Call, RunError, Runner
 from hf_gpt2_port.live.tracing.graph import Node, Port, between, close
 from hf_gpt2_port.live.tracing.recorder import Lookup, Recorder
@@ -74,9 +75,10 @@ class Trace:
         """Return a sequence of ordinary ids."""
         return _random_ids(self.vocab_size, self.special_ids, length, seed)
 
-    def run(self, ids: Tensor) -> Tensor:
+    def run(self, ids: Tensor, precision: torch.dtype = torch.float64) -> Tensor:
         """Run the module, and return its output as a row for each position that it gives."""
-        return self.output.rows(self.runner.run(ids)[self.output_index])
+        outputs = self.runner.run(ids, InPrecision(self.runner.storages, precision))
+        return self.output.rows(outputs[self.output_index])
 
     def again(self, length: int) -> "Trace":
         """Record the same call on a sequence of another length."""
@@ -193,6 +195,7 @@ def _special_ids(recorder: Recorder, vocab_size: int) -> list[int]:
 
 
 def _random_ids(vocab_size: int, special: list[int], length: int, seed: int) -> Tensor:
-    ordinary = torch.tensor(sorted(set(range(vocab_size)).difference(special)))
+    ordinary = torch.arange(vocab_size)
+    ordinary = ordinary[~torch.isin(ordinary, torch.tensor(special, dtype=torch.long))]
     generator = torch.Generator().manual_seed(seed)
     return ordinary[torch.randint(len(ordinary), (length,), generator=generator)]
