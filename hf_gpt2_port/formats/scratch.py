@@ -6,20 +6,16 @@ from typing import Any
 
 import torch
 
+from hf_gpt2_port.containers.torch_writing import save_torch
 from hf_gpt2_port.formats.toolkit.accounting import import_tensors
-from hf_gpt2_port.formats.toolkit.export import (
-    Export,
-    save_torch,
-    state_dict,
-    without_unused_biases,
-)
+from hf_gpt2_port.formats.toolkit.export import Export, without_unused_biases
 from hf_gpt2_port.formats.toolkit.format import Format, if_rounded_rows
 from hf_gpt2_port.formats.toolkit.layout import TRANSPOSE, Layout, best_fit
 from hf_gpt2_port.formats.toolkit.masks import CAUSAL_MASKS
 from hf_gpt2_port.formats.toolkit.records import Record, Schema
 from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.model.checkpoint import DROPOUTS, SCORE, Checkpoint, Draft
-from hf_gpt2_port.model.tensors import Tensors
+from hf_gpt2_port.model.tensors import LazyTensor, Tensors
 from hf_gpt2_port.plumbing.paths import write_json
 
 NAMES = [
@@ -96,16 +92,16 @@ def book_config(checkpoint: Checkpoint) -> dict[str, Any]:
     return SCHEMA.values_of(checkpoint) | {"qkv_bias": has_bias}
 
 
-def book_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    """Return the state dict that the book's GPTModel loads strictly."""
+def book_weights(checkpoint: Checkpoint) -> Tensors:
+    """Return the state dict that the book's GPTModel loads strictly. A tied head is one object."""
     layouts = CLASSIFIER_LAYOUTS if checkpoint.is_classifier else LAYOUTS
-    state = state_dict(layouts[0], without_unused_biases(checkpoint.tensors, "c_attn.bias"))
+    state = layouts[0].to_native(without_unused_biases(checkpoint.tensors, "c_attn.bias"))
     state.setdefault("out_head.weight", state["tok_emb.weight"])
     if checkpoint.is_classifier:
         head = checkpoint.tensors[SCORE]
-        state["out_head.bias"] = torch.zeros(head.shape[0], dtype=head.dtype)
+        state["out_head.bias"] = LazyTensor.zeros(head.shape[:1], head.dtype)
     context = checkpoint.sizes.n_positions
-    mask = torch.ones(context, context).triu(1)
+    mask = LazyTensor.of(torch.ones(context, context).triu(1))
     return state | {f"trf_blocks.{n}.att.mask": mask for n in range(checkpoint.sizes.n_layer)}
 
 

@@ -1,6 +1,7 @@
 """Build a GPTModel around the weights of any checkpoint."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, TypeVar
 
 from torch import nn
@@ -9,6 +10,7 @@ from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.formats.scratch import book_config, book_weights
 from hf_gpt2_port.model.activations import canonical
 from hf_gpt2_port.model.checkpoint import EMBEDDING, Checkpoint
+from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.operations.pipeline import prepare
 from hf_gpt2_port.operations.session import Session, reading
 from hf_gpt2_port.options import AnySource, CastOptions
@@ -39,7 +41,8 @@ def _built(construct: Callable[[Mapping[str, Any]], Module], session: Session) -
     with on_meta_device():
         model = construct(config)
         _adapt(model, checkpoint)
-    model.load_state_dict(book_weights(checkpoint), assign=True)
+    owned = cache(LazyTensor.owned)  # the blocks share a mask, and a head may be tied
+    model.load_state_dict({n: owned(t) for n, t in book_weights(checkpoint).items()}, assign=True)
     if checkpoint.head_name == EMBEDDING:
         model.get_submodule("out_head").weight = model.get_parameter("tok_emb.weight")
     return model.eval()

@@ -14,7 +14,6 @@ from hf_gpt2_port import GPTModel, PortError
 from hf_gpt2_port.formats import openai_tf
 from hf_gpt2_port.formats.karpathy import nanogpt
 from hf_gpt2_port.formats.registry import format_names, named
-from hf_gpt2_port.formats.toolkit import export
 from tests.support.cases import CASES, TOLERANCE, contents, for_cases
 from tests.support.models import gpt2, trusted_load
 
@@ -167,10 +166,10 @@ def test_the_gelu_form_comes_back_unless_the_trainer_has_saved_since(name, targe
 
 
 def test_an_export_that_reads_back_wrong_is_not_kept(out, monkeypatch):
-    def doubled(layout, tensors):
-        return {key: 2 * tensor for key, tensor in export.state_dict(layout, tensors).items()}
+    def doubled(saved, path):
+        torch.save(saved | {"model": {k: 2 * t.load() for k, t in saved["model"].items()}}, path)
 
-    monkeypatch.setattr(nanogpt, "state_dict", doubled)
+    monkeypatch.setattr(nanogpt, "save_torch", doubled)
     with pytest.raises(hf_gpt2_port.VerificationError, match="did not read back"):
         hf_gpt2_port.export(CASES["nanogpt-bias"].source, out, to="nanogpt")
     assert not out.exists()

@@ -6,24 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from hf_gpt2_port.containers.sniffing import Kind
+from hf_gpt2_port.containers.torch_writing import save_torch
 from hf_gpt2_port.errors import CheckpointError
 from hf_gpt2_port.formats.karpathy import evidence
 from hf_gpt2_port.formats.toolkit import gpt2_names
-from hf_gpt2_port.formats.toolkit.export import (
-    Export,
-    save_torch,
-    state_dict,
-    without_unused_biases,
-)
+from hf_gpt2_port.formats.toolkit.export import Export, without_unused_biases
 from hf_gpt2_port.formats.toolkit.format import Format, RunFiles, if_rounded_rows
 from hf_gpt2_port.formats.toolkit.records import Record, Schema
 from hf_gpt2_port.formats.toolkit.settings import as_arguments, asking_for_activation
 from hf_gpt2_port.formats.toolkit.source import Source, meanings
 from hf_gpt2_port.formats.toolkit.training import NO_LOSS_YET, saved_training
 from hf_gpt2_port.model.checkpoint import DROPOUTS, LM_HEAD, Checkpoint, Draft
+from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.model.training import Training, Validation
 from hf_gpt2_port.model.vocabulary import CHARACTERS, GPT2_VOCAB_SIZE, Vocabulary
 from hf_gpt2_port.tokenization.characters import OUR_TOKENS, read_characters
@@ -121,7 +116,7 @@ def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
 
 def _write(checkpoint: Checkpoint, path: Path) -> None:
     tensors = without_unused_biases(checkpoint.tensors, ".bias")
-    state = state_dict(gpt2_names.LINEAR[0], tensors)
+    state = gpt2_names.LINEAR[0].to_native(tensors)
     saved = {
         "model": state | {LM_HEAD: state["transformer.wte.weight"]},
         "optimizer": _fresh_optimizer(list(state.values())),
@@ -161,9 +156,9 @@ def _characters(checkpoint: Checkpoint) -> dict[str, int]:
     return {token: n for token, n in tokens if len(token) == 1 or token in OUR_TOKENS}
 
 
-def _fresh_optimizer(parameters: list[torch.Tensor]) -> dict[str, Any]:
+def _fresh_optimizer(parameters: list[LazyTensor]) -> dict[str, Any]:
     """Return AdamW's empty state, with nanoGPT's two groups: the matrices, and the vectors."""
-    matrices = sum(parameter.ndim >= 2 for parameter in parameters)
+    matrices = sum(len(parameter.shape) >= 2 for parameter in parameters)
     groups = [(range(matrices), WEIGHT_DECAY), (range(matrices, len(parameters)), 0.0)]
     return {
         "state": {},

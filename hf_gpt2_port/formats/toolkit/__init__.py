@@ -1,6 +1,7 @@
 """What a format is written with. Plugins import these names: see docs/adding-a-format.md."""
 
-from hf_gpt2_port.formats.toolkit.export import Export, save_torch, state_dict
+from hf_gpt2_port.containers.torch_writing import save_torch
+from hf_gpt2_port.formats.toolkit.export import Export, state_dict
 from hf_gpt2_port.formats.toolkit.format import (
     Format,
     RunFiles,

@@ -67,12 +67,3 @@ def without_unused_biases(tensors: Tensors, ending: str) -> Tensors:
 def state_dict(layout: Layout, tensors: Tensors) -> dict[str, torch.Tensor]:
     """Return the tensors under the trainer's names and in its arrangement, all in memory."""
     return {name: tensor.owned() for name, tensor in layout.to_native(tensors).items()}
-
-
-def save_torch(value: object, path: Path) -> None:
-    """Write a file with torch.save, and raise OSError if the disk fails."""
-    with path.open("wb") as file:
-        try:
-            torch.save(value, file)
-        except RuntimeError as error:  # torch wraps the OSError of a full disk
-            raise error.__context__ or error from None
