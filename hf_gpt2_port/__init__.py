@@ -14,6 +14,7 @@ from hf_gpt2_port.errors import (
     UsageError,
     VerificationError,
 )
+from hf_gpt2_port.plumbing import host as _host
 from hf_gpt2_port.plumbing.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -71,7 +72,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    with _host.putting_off_full_collections():
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -3,6 +3,7 @@
 import json
 import mmap
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -72,9 +73,10 @@ class SourceFiles:
             raise damaged(path, "it does not hold a JSON object")
         return value
 
-    def start_hashing(self) -> None:
-        """Hash the files that have been read so far, in the background."""
+    def start_hashing(self, after: Callable[[], object] = lambda: None) -> None:
+        """Hash the files that have been read so far, on a thread that first runs `after`."""
         if self._hasher:
+            self._hasher.wait_for(after)
             for path in self._stamps:
                 self._hasher.digest(path)
 

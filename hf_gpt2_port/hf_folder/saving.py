@@ -1,7 +1,9 @@
 """Write a Hugging Face folder with save_pretrained, without ever holding the whole model.
 
 Tensors are held in memory one batch at a time. Where there are several batches, each is saved as
-two shards at once, because one thread's writing is the slowest step of a conversion.
+two shards at once, because one thread's writing is the slowest step of a conversion. Importing
+transformers takes as long, so only the last shard waits for it: the others go straight to
+safetensors, as save_pretrained would send them.
 """
 
 import errno
@@ -10,18 +12,19 @@ import os
 import re
 import shutil
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig
 
 from hf_gpt2_port.hf_folder.names import SHARD_INDEX, WEIGHTS
-from hf_gpt2_port.hf_folder.stock_model import Model, attention, build_model, quiet_transformers
 from hf_gpt2_port.model.checkpoint import Checkpoint, stored_name
 from hf_gpt2_port.model.tensors import Tensors
 from hf_gpt2_port.plumbing import progress
@@ -31,18 +34,16 @@ from hf_gpt2_port.tokenization.self_padding import padding_itself
 from hf_gpt2_port.tokenization.writing import write_tokenizer
 
 Shard = list[str]
+State = dict[str, Tensor]
 
 
 def save_folder(checkpoint: Checkpoint, folder: Path, max_shard_size: int) -> None:
     """Write the weights, the configs and the tokenizer."""
-    with quiet_transformers():
+    folder.mkdir(exist_ok=True)
+    with _as_os_errors():
         _save_model(checkpoint, folder, max_shard_size)
-    config = folder / "config.json"
-    if attention(checkpoint) == "eager":  # saving leaves this key out
-        entries = json.loads(config.read_bytes()) | {"_attn_implementation": "eager"}
-        write_json(config, entries, indent=2)
     for weights in folder.glob("*.safetensors"):  # written as 0600, whatever the umask
-        shutil.copymode(config, weights)
+        shutil.copymode(folder / "config.json", weights)
     sizes, vocabulary = checkpoint.sizes, checkpoint.vocabulary
     if vocabulary and checkpoint.padded_length:
         vocabulary = padding_itself(vocabulary, checkpoint.padded_length, sizes.n_positions)
@@ -69,27 +70,19 @@ def _halves(tensors: Tensors, names: list[str]) -> list[Shard]:
 
 
 def _save_model(checkpoint: Checkpoint, folder: Path, max_shard_size: int) -> None:
-    # config.json takes its dtype from these. It must hold every tensor, or loading would round.
-    empty = partial(torch.empty, dtype=checkpoint.dtype, device="meta")
     tensors = checkpoint.tensors
-    model = build_model(checkpoint, {name: empty(t.shape) for name, t in tensors.items()})
-    # Older releases refuse to save settings that they load, such as a temperature with no sampling.
-    generation = getattr(model, "generation_config", None)
-    model.generation_config = GenerationConfig()
     plan, total = batches(tensors, max_shard_size), sum(t.nbytes for t in tensors.values())
     count = sum(map(len, plan))
-    names = (_file_name(number, count) for number in range(1, count + 1))
+    paths = (folder / _file_name(number, count) for number in range(1, count + 1))
     weight_map: dict[str, str] = {}
     with progress.bar("Writing", total) as bar, reusing_memory():
         for batch in plan:
-            shards = {next(names): shard for shard in batch}
-            _save_batch(model, folder, {n: _computed(checkpoint, s) for n, s in shards.items()})
-            weight_map |= {stored_name(key): n for n, shard in shards.items() for key in shard}
+            shards = {next(paths): shard for shard in batch}
+            _save_batch(checkpoint, shards, is_last=batch is plan[-1])
+            weight_map |= {stored_name(key): p.name for p, s in shards.items() for key in s}
             bar.update(sum(tensors[key].nbytes for shard in batch for key in shard))
-    if generation:
-        generation.to_json_file(folder / "generation_config.json")
     if count > 1:
-        metadata = {"total_parameters": model.num_parameters(), "total_size": total}
+        metadata = {"total_parameters": checkpoint.parameters, "total_size": total}
         write_json(folder / SHARD_INDEX, {"metadata": metadata, "weight_map": weight_map}, indent=2)
 
 
@@ -97,7 +90,7 @@ def _file_name(number: int, count: int) -> str:
     return WEIGHTS if count == 1 else f"model-{number:05d}-of-{count:05d}.safetensors"
 
 
-def _computed(checkpoint: Checkpoint, shard: Shard) -> dict[str, Tensor]:
+def _computed(checkpoint: Checkpoint, shard: Shard) -> State:
     state, storages = {}, set()
     for name in shard:
         values = dense(checkpoint.tensors[name].load())
@@ -108,21 +101,47 @@ def _computed(checkpoint: Checkpoint, shard: Shard) -> dict[str, Tensor]:
     return state
 
 
-def _save_batch(model: Model, folder: Path, states: dict[str, dict[str, Tensor]]) -> None:
-    """Save shards side by side, each to a folder of its own as if it were the whole model."""
-    parts = [folder / f"{name}.part" for name in states]
-    with ThreadPoolExecutor() as writers:
-        list(writers.map(partial(_save_shard, model), parts, states.values()))
-    for name, part in zip(states, parts, strict=True):
-        (part / WEIGHTS).rename(folder / name)
-        for config in part.iterdir():  # the same each time
-            config.replace(folder / config.name)
-        part.rmdir()
+def _save_batch(checkpoint: Checkpoint, shards: dict[Path, Shard], *, is_last: bool) -> None:
+    *others, (path, shard) = shards.items()
+    save = partial(_save_pretrained, checkpoint) if is_last else _save_shard
+    with ThreadPoolExecutor(1) as helper:  # whose end lets go of its tensors
+        jobs = [helper.submit(_save_shard, _computed(checkpoint, s), p) for p, s in others]
+        save(_computed(checkpoint, shard), path)
+    for job in jobs:
+        job.result()
 
 
-def _save_shard(model: Model, folder: Path, state: dict[str, Tensor]) -> None:
+def _save_shard(state: State, path: Path) -> None:
+    save_file(state, path, metadata={"format": "pt"})
+
+
+def _save_pretrained(checkpoint: Checkpoint, state: State, path: Path) -> None:
+    """Load the shapes into a stock model, and have it save its configs and these tensors."""
+    from hf_gpt2_port.hf_folder.stock_model import attention, build_model, quiet_transformers
+
+    # config.json takes its dtype from these. It must hold every tensor, or loading would round.
+    empty = partial(torch.empty, dtype=checkpoint.dtype, device="meta")
+    part = path.with_suffix(".part")  # save_pretrained would delete the other shards
+    with quiet_transformers():
+        model = build_model(checkpoint, {n: empty(t.shape) for n, t in checkpoint.tensors.items()})
+        # Older releases refuse to save settings that they load, such as an unused temperature.
+        if generation := getattr(model, "generation_config", None):
+            model.generation_config = type(generation)()
+        model.save_pretrained(part, state_dict=state, max_shard_size=sys.maxsize)
+        if generation:
+            generation.to_json_file(part / "generation_config.json")
+    if attention(checkpoint) == "eager":  # saving leaves this key out
+        entries = json.loads((part / "config.json").read_bytes())
+        write_json(part / "config.json", entries | {"_attn_implementation": "eager"}, indent=2)
+    for file in part.iterdir():
+        file.rename(path if file.name == WEIGHTS else path.with_name(file.name))
+    part.rmdir()
+
+
+@contextmanager
+def _as_os_errors() -> Iterator[None]:
     try:
-        model.save_pretrained(folder, state_dict=state, max_shard_size=sys.maxsize)
+        yield
     except SafetensorError as error:
         number = re.search(r"os error (\d+)", str(error))
         code = int(number[1]) if number else errno.EIO

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Literal, Unpack, overload
 
 from hf_gpt2_port.errors import UsageError, ask
+from hf_gpt2_port.hf_folder import saving
 from hf_gpt2_port.hf_folder.card import starting_card, write_card
 from hf_gpt2_port.hf_folder.sampling import sample
 from hf_gpt2_port.hf_folder.usage import literal, usage
@@ -21,7 +23,7 @@ from hf_gpt2_port.options import (
     UploadOptions,
     parse_size,
 )
-from hf_gpt2_port.plumbing import conversion_json
+from hf_gpt2_port.plumbing import conversion_json, host
 from hf_gpt2_port.plumbing.arguments import checked
 from hf_gpt2_port.plumbing.paths import output_path
 from hf_gpt2_port.plumbing.staging import Stage
@@ -76,8 +78,9 @@ def _fill(stage: Stage, session: Session, location: str, options: ConvertOptions
     ask(padding_questions(prepared.checkpoint))
     # These are the very tensors that verification will find in the folder.
     checkpoint = with_loss_on_data(prepared.checkpoint, options, stage.scratch)
+    session.files.start_hashing(after=_import_transformers)  # while the first shards are written
     # Load into a stock model with strict=False, and save it.
-    _save(checkpoint, stage, options)
+    saving.save_folder(checkpoint, stage.folder, parse_size(options.get("max_shard_size")))
     measured, answer = _verify_and_sample(checkpoint, prepared.exact, stage, options.get("prompt"))
     report = session.report(checkpoint, verification=measured, sample=answer)
     write_card(card, checkpoint, report, stage.folder)
@@ -88,10 +91,10 @@ def _fill(stage: Stage, session: Session, location: str, options: ConvertOptions
 # Imports are late from here on, so that a refusal waits for neither transformers nor the Hub.
 
 
-def _save(checkpoint: Checkpoint, stage: Stage, options: ConvertOptions) -> None:
-    from hf_gpt2_port.hf_folder.saving import save_folder
-
-    save_folder(checkpoint, stage.folder, parse_size(options.get("max_shard_size")))
+def _import_transformers() -> None:
+    """Import the module that saving starts with. Its own import then waits, or meets any error."""
+    with host.switching_threads_often():
+        import_module("hf_gpt2_port.hf_folder.stock_model")
 
 
 def _verify_and_sample(

@@ -51,6 +51,7 @@ def _fill(stage: Stage, session: Session, format: Format, destination: Path) -> 
     prepared = prepare(session)
     checkpoint = prepared.checkpoint
     target.require_holds(checkpoint, to, format.activation)
+    session.files.start_hashing()
     path = stage.folder / (stage.destination.name if is_file else target.file_name)
     final_path = destination if is_file else destination / path.name
     with plugins.blaming(format):

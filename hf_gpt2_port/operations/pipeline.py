@@ -62,7 +62,6 @@ def prepare(
         checkpoint = with_padding(checkpoint, options.get("pad_vocab"), draft.default_padding)
         checkpoint = with_end_token(checkpoint, options)
         checkpoint = with_classifier_options(checkpoint, options)
-    session.files.start_hashing()
     return Prepared(checkpoint, exact)
 
 

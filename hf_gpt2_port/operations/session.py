@@ -17,7 +17,7 @@ from hf_gpt2_port.model.checkpoint import EMBEDDING, BaseCheckpoint, Draft
 from hf_gpt2_port.model.tensors import dtype_name
 from hf_gpt2_port.model.vocabulary import Vocabulary
 from hf_gpt2_port.options import AnySource, ExportOptions, ModelOptions, ReadOptions, answers
-from hf_gpt2_port.plumbing import progress
+from hf_gpt2_port.plumbing import host, progress
 from hf_gpt2_port.plumbing.hashing import Hasher
 from hf_gpt2_port.plumbing.mappings import letting_go
 from hf_gpt2_port.plumbing.memory import reusing_memory
@@ -85,6 +85,7 @@ def reading(
     with ExitStack() as stack:
         enter = stack.enter_context
         enter(progress.showing(bool(options.get("progress"))))
+        enter(host.putting_off_full_collections())
         enter(torch.no_grad())
         enter(torch.autocast("cpu", enabled=False))
         enter(reusing_memory())

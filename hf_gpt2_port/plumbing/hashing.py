@@ -1,6 +1,7 @@
-"""SHA-256 of whole files, on the core that importing transformers leaves idle."""
+"""SHA-256 of whole files, in the background."""
 
 import hashlib
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
@@ -17,6 +18,10 @@ class Hasher:
     def __init__(self) -> None:
         self._thread, self._closed = ThreadPoolExecutor(1), Event()
         self._digests: dict[Path, Future[str]] = {}
+
+    def wait_for(self, job: Callable[[], object]) -> None:
+        """Run a more urgent job on the thread, before any further file. Its result is dropped."""
+        self._thread.submit(job)
 
     def digest(self, path: Path) -> Future[str]:
         """Return the file's digest to come, and start on it if that has not been done."""

@@ -1,6 +1,8 @@
 import hashlib
 import json
 import re
+import subprocess
+import sys
 import weakref
 from dataclasses import dataclass, replace
 
@@ -62,6 +64,33 @@ def test_the_files_are_those_of_one_call_to_save_pretrained(size, is_tied, tmp_p
         assert index["weight_map"].keys() == stock_index["weight_map"].keys()
         found = {key: p.name for p in out.glob("*.safetensors") for key in load_file(p)}
         assert found == index["weight_map"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_each_shard_has_the_bytes_that_save_pretrained_gives_its_tensors(dtype, tmp_path, out):
+    hf_gpt2_port.convert(CASES["mingpt"].source, out, max_shard_size=20_000, dtype=dtype)
+    model, shards = hf_gpt2_port.load(out), sorted(out.glob("*.safetensors"))
+    assert len(shards) > 2
+    for shard in shards:
+        state = {key: model.get_parameter(key) for key in load_file(shard)}
+        model.save_pretrained(tmp_path / "stock", state_dict=state)
+        assert shard.read_bytes() == (tmp_path / "stock" / "model.safetensors").read_bytes()
+
+
+def test_only_the_last_shard_waits_for_transformers(out):
+    code = f"""if True:
+        import sys, hf_gpt2_port
+        sys.modules["transformers"] = None
+        from hf_gpt2_port.hf_folder import saving
+        save = saving.save_file
+        saving.save_file = lambda state, path, **rest: (save(state, path, **rest), print(path.name))
+        hf_gpt2_port.convert({str(CASES["mingpt"].source)!r}, {str(out)!r}, max_shard_size=20_000)
+    """
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    numbers = re.findall(r"model-(\d+)-of-(\d+)", result.stdout)
+    assert len(numbers) == int(numbers[0][1]) - 1 > 1
+    assert result.stderr.count("Traceback") == 1 and "ModuleNotFoundError" in result.stderr
+    assert not out.exists()
 
 
 @settings(derandomize=True, deadline=None)
@@ -142,7 +171,7 @@ def test_a_key_that_the_stock_model_lacks_or_misses_stops_the_conversion(
         tensors = {name: tensor for name, tensor in tensors.items() if name != removed}
         return build_model(checkpoint, tensors | ({added: torch.ones(1)} if added else {}))
 
-    monkeypatch.setattr("hf_gpt2_port.hf_folder.saving.build_model", altered)
+    monkeypatch.setattr("hf_gpt2_port.hf_folder.stock_model.build_model", altered)
     assert f"transformer.{added or removed}" in refusal(CASES["mingpt"].source, out)
 
 

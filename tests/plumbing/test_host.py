@@ -1,8 +1,10 @@
 """A call leaves no trace in the caller's process, however many threads make one."""
 
+import gc
 import logging
 import os
 import random
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +28,7 @@ def process_state():
         "bars": (are_progress_bars_disabled(), transformers.logging.is_progress_bar_enabled()),
         "environment": dict(os.environ),
         "warnings": list(warnings.filters),
+        "interpreter": (gc.get_threshold(), sys.getswitchinterval()),
         "random": random.getstate(),
     }
 
