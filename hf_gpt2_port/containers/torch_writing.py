@@ -6,10 +6,10 @@ import sys
 from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._utils import _rebuild_tensor_v2
 
 from hf_gpt2_port.containers.torch_pickles import STORAGE_DTYPES
@@ -38,16 +38,21 @@ def _write_archive(archive: Any, records: dict[str, bytes], tensors: list[LazyTe
         for name, data in records.items():
             archive.write_record(name, data, len(data))
         for key, tensor in enumerate(progress.track(tensors, "Writing")):
-            values = raw_bytes(tensor.load())
-            archive.write_record(f"data/{key}", values.data_ptr(), len(values))
-            del values  # before the next one is computed
+            archive.write_record(f"data/{key}", _storage(tensor), tensor.nbytes)
     finally:
         archive.write_end_of_file()  # or its destructor would, and abort if that fails
 
 
+def _storage(tensor: LazyTensor) -> UntypedStorage:
+    """Return a tensor's bytes alone, where it may be a view of a whole file."""
+    values = raw_bytes(tensor.load())
+    start = values.storage_offset()
+    return cast(UntypedStorage, values.untyped_storage()[start : start + len(values)])
+
+
 @dataclass
-class _Storage:
-    reference: tuple[Any, ...]
+class _Reference:
+    fields: tuple[Any, ...]
 
 
 class _Pickler(pickle.Pickler):
@@ -63,9 +68,9 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         kind, like = STORAGE_NAMES[tensor.dtype], torch.empty(tensor.shape, device="meta")
         key = str(len(self.tensors))
-        storage = _Storage(("storage", getattr(torch, kind), key, "cpu", like.numel()))
+        storage = _Reference(("storage", getattr(torch, kind), key, "cpu", like.numel()))
         self.tensors.append(tensor)
         return _rebuild_tensor_v2, (storage, 0, tensor.shape, like.stride(), False, OrderedDict())
 
     def persistent_id(self, value: object) -> Any:
-        return value.reference if isinstance(value, _Storage) else None
+        return value.fields if isinstance(value, _Reference) else None
