@@ -21,7 +21,7 @@ MALFORMED, INTERRUPTED = 2, 130
 def run(command: str | None = None) -> NoReturn:
     """Run the command and exit, without the interpreter's teardown, which torch makes slow."""
     arguments = [command, *sys.argv[1:]] if command else sys.argv[1:]
-    take_over_process(holds_shards=arguments[:1] != ["score"])
+    take_over_process()
     os._exit(main(arguments))
 
 

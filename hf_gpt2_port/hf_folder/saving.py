@@ -28,7 +28,7 @@ from hf_gpt2_port.hf_folder.names import SHARD_INDEX, WEIGHTS
 from hf_gpt2_port.model.checkpoint import Checkpoint, stored_name
 from hf_gpt2_port.model.tensors import Tensors
 from hf_gpt2_port.plumbing import progress
-from hf_gpt2_port.plumbing.memory import dense, reusing_memory
+from hf_gpt2_port.plumbing.memory import dense, reusing_memory, trim_heap
 from hf_gpt2_port.plumbing.paths import write_json
 from hf_gpt2_port.tokenization.self_padding import padding_itself
 from hf_gpt2_port.tokenization.writing import write_tokenizer
@@ -40,6 +40,7 @@ State = dict[str, Tensor]
 def save_folder(checkpoint: Checkpoint, folder: Path, max_shard_size: int) -> None:
     """Write the weights, the configs and the tokenizer."""
     folder.mkdir(exist_ok=True)
+    trim_heap()
     with _as_os_errors():
         _save_model(checkpoint, folder, max_shard_size)
     for weights in folder.glob("*.safetensors"):  # written as 0600, whatever the umask

@@ -13,7 +13,6 @@ from hf_gpt2_port.model.tensors import LazyTensor, cast, with_rows
 from hf_gpt2_port.plumbing import progress
 from hf_gpt2_port.plumbing.products import product
 
-QUERIES_AT_ONCE = 128
 CPU = torch.device("cpu")
 
 
@@ -44,7 +43,10 @@ def hidden_states(
         query, key, value = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
         scale = 1 / math.sqrt(query.shape[-1]) if settings.scale_attn_weights else 1.0
         scale /= block + 1 if settings.scale_attn_by_inverse_layer_idx else 1
-        return _causal_attention(query * scale, key, value).transpose(1, 2).flatten(2)
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=scale
+        )
+        return mixed.transpose(1, 2).flatten(2)
 
     counts = head_counts or [checkpoint.n_head]
     positions = tensors["wpe.weight"].load()[: ids.shape[1]]
@@ -81,17 +83,6 @@ def losses(checkpoint: Checkpoint, ids: Tensor, device: torch.device = CPU) -> T
         scores = product(hidden, slab.to(device, hidden.dtype).T)
         torch.logaddexp(losses, scores.logsumexp(-1), out=losses)
     return losses - (hidden * _look_up(head, ids[:, 1:]).to(device, hidden.dtype)).sum(-1)
-
-
-def _causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Attend some queries at a time, so that a long context needs no square of scores."""
-    mixed, end = [], 0
-    for queries in query.split(QUERIES_AT_ONCE, -2):
-        start, end = end, end + queries.shape[-2]
-        future = query.new_ones(end - start, end, dtype=torch.bool).triu(start + 1)
-        scores = (queries @ key[..., :end, :].mT).masked_fill_(future, -math.inf)
-        mixed.append(scores.softmax(-1) @ value[..., :end, :])
-    return torch.cat(mixed, -2)
 
 
 def _look_up(embedding: LazyTensor, ids: Tensor) -> Tensor:

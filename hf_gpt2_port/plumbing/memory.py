@@ -1,7 +1,9 @@
 """Memory for short-lived tensors, copies into it, and modules that are built without any."""
 
+import ctypes
 import math
 import mmap
+import platform
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -43,6 +45,12 @@ def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     if free is not None:
         weakref.finalize(lent, free.append, block)
     return torch.frombuffer(lent, dtype=dtype).view(tuple(shape))
+
+
+def trim_heap() -> None:
+    """Give back the gaps that a forward pass has left in glibc's heap: up to hundreds of MB."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def copy_into(target: Tensor, source: Tensor) -> Tensor:
