@@ -6,7 +6,7 @@ INSTALL = -m pip install --quiet --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
 LLAMA_CPP := llama_cpp_python-0.3.36
 
-.PHONY: demo test format fuzz test-downstream test-oldest benchmark clean
+.PHONY: demo test format fuzz test-downstream test-oldest benchmark benchmark-long clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python conversion_scripts/convert_gpt2_state.py -i examples/tiny-shakespeare -o out/demo --overwrite
@@ -33,8 +33,11 @@ test-downstream: $(VENV)/.dev-installed .venv-downstream/.installed .venv-tools/
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/pytest --numprocesses auto --maxprocesses 4 -m 'not xdist_group'
 
-benchmark: $(VENV)/.dev-installed .venv-baselines/.installed
-	$(BIN)/python -m benchmarks.run --baselines .venv-baselines/bin/python $(ARGS)
+benchmark: $(VENV)/.dev-installed
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+benchmark-long: $(VENV)/.dev-installed .venv-baselines/.installed
+	$(BIN)/python -m benchmarks.run --baselines .venv-baselines/bin/python --sizes tiny 142M 1558M $(ARGS)
 
 clean:
 	rm -rf $(VENV) .venv-downstream .venv-tools .venv-oldest .venv-baselines build

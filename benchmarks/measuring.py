@@ -1,68 +1,72 @@
-"""Wall time and peak private memory of a command, on Linux."""
+"""Wall time and peak private memory of a command or of a call, on Linux."""
 
-import os
-import shutil
-import statistics
+import multiprocessing
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 Command = Sequence[str | Path]
+# Each call gets a process of its own, forked from one that has done the imports and nothing else.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["benchmarks.calls"])
 
 
 @dataclass(frozen=True)
 class Cost:
-    """What several runs of a command took."""
+    """What a run took."""
 
-    seconds: float  # the median
-    megabytes: int  # the worst
+    seconds: float
+    megabytes: int
 
     def __str__(self) -> str:
         return f"{self.seconds:.1f} s, {self.megabytes:,} MB"
 
 
-def measure(
-    commands: Mapping[str, Command], output: Path, runs: int, rest: float
-) -> dict[str, Cost]:
-    """Run each command `runs` times, with `rest` idle seconds before each run.
-
-    The commands take turns, so that a slow spell of the machine hits them all alike.
-    """
-    results: dict[str, list[tuple[float, int]]] = {name: [] for name in commands}
-    for _ in range(runs):
-        for name, command in commands.items():
-            output.mkdir()
-            os.sync()  # or this run would pay for the last one's writing
-            time.sleep(rest)
-            results[name].append(_run(command))
-            shutil.rmtree(output)
-    return {
-        name: Cost(statistics.median(s for s, _ in costs), max(m for _, m in costs))
-        for name, costs in results.items()
-    }
-
-
-def _run(command: Command) -> tuple[float, int]:
+def cost_of_command(command: Command) -> Cost:
+    """Measure a whole process."""
     with tempfile.TemporaryFile("w+") as log:
-        start, peak = time.perf_counter(), 0
+        start = time.perf_counter()
         process = subprocess.Popen(command, stdout=log, stderr=log)
-        while process.poll() is None:
-            peak = max(peak, _private_megabytes(process.pid))
-            time.sleep(0.01)
+        peak = _peak(process.pid, lambda: process.poll() is None)
         seconds = time.perf_counter() - start
         if process.returncode:
             log.seek(0)
             raise SystemExit(f"{command} failed:\n{log.read()[-2000:]}")
-    return seconds, peak
+    return Cost(seconds, peak)
 
 
-def _private_megabytes(pid: int) -> int:
-    """Return a process's memory, less pages mapped from a file, which the kernel can drop."""
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return (
-        sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))
-        // 1024
-    )
+def cost_of_call(setup: str, call: str) -> Cost:
+    """Time a statement with the names of benchmarks.calls. The memory includes its `setup`."""
+    seconds = FORKS.Value("d")
+    process = FORKS.Process(target=_time, args=(setup, call, seconds))
+    process.start()
+    peak = _peak(process.pid, process.is_alive)
+    if process.exitcode:
+        raise SystemExit(f"{call} failed")
+    return Cost(seconds.value, peak)
+
+
+def _time(setup: str, call: str, seconds: Any) -> None:
+    from benchmarks import calls
+
+    exec(setup, vars(calls))
+    start = time.perf_counter()
+    exec(call, vars(calls))
+    seconds.value = time.perf_counter() - start
+
+
+def _peak(pid: int | None, is_running: Callable[[], bool]) -> int:
+    """Return a process's most MB, less pages mapped from a file, which the kernel can drop."""
+    peak = 0
+    while is_running():
+        with suppress(OSError):  # it has just ended
+            lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+            private = (line for line in lines if line.startswith(("RssAnon", "RssShmem")))
+            peak = max(peak, sum(int(line.split()[1]) for line in private) // 1024)
+        time.sleep(0.01)
+    return peak

@@ -7,7 +7,10 @@ import torch
 from safetensors.torch import save_file
 from torch.multiprocessing.spawn import start_processes
 
+from hf_gpt2_port.containers.torch_writing import save_torch
 from hf_gpt2_port.containers.zero import rank_file
+from hf_gpt2_port.formats.megatron import ranks
+from hf_gpt2_port.formats.megatron.layouts import LEGACY
 from hf_gpt2_port.model.checkpoint import Checkpoint
 
 RANKS = 4
@@ -73,3 +76,20 @@ def write_zero3(checkpoint: Checkpoint, folder: Path) -> None:
 def _share(flat: torch.Tensor, rank: int) -> torch.Tensor:
     padded = torch.nn.functional.pad(flat, (0, -len(flat) % RANKS))
     return padded.view(RANKS, -1)[rank].clone()
+
+
+def write_megatron(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write Megatron-LM's tensor ranks, two unless that would split a head."""
+    count = 1 if checkpoint.n_head % 2 else 2
+    args = {"num_attention_heads": checkpoint.n_head, "tensor_model_parallel_size": count}
+    for rank in range(count):
+        state = LEGACY[0].to_native(checkpoint.tensors)
+        for name, tensor in state.items():
+            is_by_rows = ranks.SPLIT_ROWS.search(name) or ranks.FUSED.search(name)
+            if is_by_rows or ranks.SPLIT_COLUMNS.search(name):
+                axis = 0 if is_by_rows else 1
+                length = tensor.shape[axis] // count
+                state[name] = tensor.narrowed(axis, rank * length, length)
+        path = folder / "iter_0000001" / f"mp_rank_{rank:02d}" / "model_optim_rng.pt"
+        path.parent.mkdir(parents=True)
+        save_torch({"model": state, "args": args, "iteration": 1, "checkpoint_version": 3}, path)

@@ -14,49 +14,23 @@ import numpy as np
 import torch
 
 from benchmarks import sharded
+from benchmarks.own_model import OwnModel
+from benchmarks.weights import CONTEXT, HEAD_SIZE, SIZES, able_to_copy, generated
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.formats import transformer_lm
+from hf_gpt2_port.containers.torch_writing import save_torch
+from hf_gpt2_port.formats import fairseq, scratch, transformer_lens, transformer_lm
 from hf_gpt2_port.formats.huggingface import hf_flax, hf_tf
 from hf_gpt2_port.formats.registry import named
 from hf_gpt2_port.formats.toolkit.export import Export, state_dict
-from hf_gpt2_port.model.checkpoint import EMBEDDING, Checkpoint, Sizes
+from hf_gpt2_port.formats.toolkit.layout import Layout
+from hf_gpt2_port.hf_folder.saving import save_folder
+from hf_gpt2_port.model.checkpoint import EMBEDDING, Checkpoint
 from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.model.vocabulary import GPT2_VOCAB_SIZE
 from hf_gpt2_port.sources.tokenizer_choice import with_gpt2_tokenizer
 
-# Width and layers. Converting the first measures start-up.
-SIZES = {
-    "tiny": (64, 1),
-    "124M": (768, 12),
-    "355M": (1024, 24),
-    "774M": (1280, 36),
-    "1558M": (1600, 48),
-}
 GERMAN_VOCAB_SIZE = 50000
-ZIP_NAME = "run.zip"
 Writer = Callable[[Checkpoint, Path], None]
-
-
-def sizes(size: str) -> Sizes:
-    """Return the sizes of the GPT-2 with this name."""
-    width, layers = SIZES[size]
-    return Sizes(GPT2_VOCAB_SIZE, 1024, width, layers, 4 * width)
-
-
-def generated(size: str) -> Checkpoint:
-    """Return a GPT-2 of this size, with random weights."""
-
-    def tensor(seed: int, name: str, shape: tuple[int, ...]) -> LazyTensor:
-        def load() -> torch.Tensor:
-            noise = torch.rand(shape, generator=torch.Generator().manual_seed(seed))
-            return noise.sub_(0.5).mul_(0.07).add_("ln_" in name and "weight" in name)
-
-        return LazyTensor(shape, torch.float32, load)
-
-    shapes = sizes(size).shapes()
-    tensors = {name: tensor(n, name, shape) for n, (name, shape) in enumerate(shapes.items())}
-    heads = SIZES[size][0] // 64
-    return Checkpoint(origin=size, tensors=tensors, n_head=heads, implies_gpt2_tokenizer=True)
 
 
 def exported(format: str, checkpoint: Checkpoint, path: Path) -> None:
@@ -99,11 +73,64 @@ def write_nanogpt(checkpoint: Checkpoint, folder: Path) -> None:
     (folder / "weights.pt").unlink()
 
 
+def write_validated(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write a nanoGPT run with its validation data, on which it has the loss of guessing."""
+    exported("nanogpt", checkpoint, folder / "weights.pt")
+    config = {"dataset": "noise", "block_size": CONTEXT, "eval_iters": 200, "batch_size": 12}
+    saved = torch.load(folder / "weights.pt", mmap=True)
+    torch.save(saved | {"config": config, "best_val_loss": 11.0}, folder / "ckpt.pt")
+    (folder / "weights.pt").unlink()
+    (folder / "data" / "noise").mkdir(parents=True)
+    ids = np.random.default_rng(0).integers(GPT2_VOCAB_SIZE, size=2**20, dtype=np.uint16)
+    ids.tofile(folder / "data" / "noise" / "val.bin")
+
+
+def write_run(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write two checkpoints of one run."""
+    for step in (100, 200):
+        exported("nanogpt", checkpoint, folder / f"ckpt_{step}.pt")
+
+
+def write_bare(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write a GPTModel's state dict alone, with weights that show their head count."""
+    save_torch(scratch.book_weights(able_to_copy(checkpoint)), folder / "model.pth")
+
+
+def write_own(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write the state dict of a home-made class."""
+    torch.save(OwnModel(*SIZES[checkpoint.origin]).state_dict(), folder / "own.pt")
+
+
+def write_fairseq(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write a fairseq language model, whose embedding is scaled and so must be untied."""
+    settings = {
+        "decoder_embed_dim": checkpoint.sizes.n_embd,
+        "decoder_attention_heads": checkpoint.n_head,
+        "activation_fn": "gelu",
+        "share_decoder_input_output_embed": True,
+    }
+    state = fairseq.LAYOUT.to_native(checkpoint.tensors)
+    save_torch({"model": state, "cfg": {"model": settings}}, folder / "checkpoint_last.pt")
+
+
+def write_lens(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write a HookedTransformer, which has an axis for the heads and a bias on its logits."""
+    rows, width, heads = GPT2_VOCAB_SIZE, checkpoint.sizes.n_embd, checkpoint.n_head
+    head = {"lm_head.weight": checkpoint.tensors[EMBEDDING].transposed()}
+    state = Layout(transformer_lens.LAYOUT.renames).to_native({**checkpoint.tensors, **head})
+    for name, tensor in state.items():
+        if name.endswith(("W_Q", "W_K", "W_V", "W_O")):
+            state[name] = tensor.reshaped(
+                heads, *((HEAD_SIZE, width) if name[-1] == "O" else (width, HEAD_SIZE))
+            )
+        elif name.endswith(("b_Q", "b_K", "b_V")):
+            state[name] = tensor.reshaped(heads, HEAD_SIZE)
+    save_torch(state | {"unembed.b_U": torch.rand(rows)}, folder / "model.pth")
+
+
 def write_safetensors(checkpoint: Checkpoint, folder: Path) -> None:
     """Write a Hugging Face folder with one file of weights."""
-    from hf_gpt2_port.hf_folder.saving import save_folder
-
-    save_folder(checkpoint, folder, max_shard_size=2**40)
+    save_folder(with_gpt2_tokenizer(checkpoint, SourceFiles(folder), {}), folder, 2**40)
 
 
 def write_hdf5(checkpoint: Checkpoint, folder: Path) -> None:
@@ -131,7 +158,7 @@ def write_zipped(checkpoint: Checkpoint, folder: Path) -> None:
     run = folder / "run"
     run.mkdir()
     write_transformer_lm(checkpoint, run)
-    with ZipFile(folder / ZIP_NAME, "w", ZIP_DEFLATED, compresslevel=1) as archive:
+    with ZipFile(folder / "run.zip", "w", ZIP_DEFLATED, compresslevel=1) as archive:
         for path in run.iterdir():
             archive.write(path, path.name)
     shutil.rmtree(run)
@@ -162,7 +189,14 @@ WRITERS: dict[str, Writer] = {
     ),
     "openai-tf": write_openai_tf,
     "scratch": write_scratch,
+    "bare": write_bare,
+    "own": write_own,
     "nanogpt": write_nanogpt,
+    "validated": write_validated,
+    "run": write_run,
+    "fairseq": write_fairseq,
+    "transformer-lens": write_lens,
+    "megatron": sharded.write_megatron,
     "safetensors": write_safetensors,
     "hdf5": with_config(write_hdf5),
     "msgpack": with_config(write_msgpack),
@@ -173,7 +207,12 @@ WRITERS: dict[str, Writer] = {
     "zero3": with_config(sharded.write_zero3),
 }
 
+
+def generate(kind: str, size: str, folder: Path) -> None:
+    """Write a source of this kind and size into a new folder."""
+    folder.mkdir(parents=True)
+    WRITERS[kind](generated(size), folder)
+
+
 if __name__ == "__main__":
-    kind, size, target = sys.argv[1:]
-    Path(target).mkdir(parents=True)
-    WRITERS[kind](generated(size), Path(target))
+    generate(sys.argv[1], sys.argv[2], Path(sys.argv[3]))

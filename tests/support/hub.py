@@ -24,7 +24,8 @@ class Repo:
 
 
 def commit_id(files):
-    return hashlib.sha1(b"".join(n.encode() + files[n] for n in sorted(files))).hexdigest()
+    # Python keeps the hash of bytes, so large files are read once.
+    return hashlib.sha1(repr([(n, hash(files[n])) for n in sorted(files)]).encode()).hexdigest()
 
 
 def reply(value, status=200, **headers):
@@ -119,7 +120,7 @@ class Hub(Server):
                     "type": "file",
                     "path": name,
                     "size": len(data),
-                    "oid": hashlib.sha1(data).hexdigest(),
+                    "oid": commit_id({"": data}),
                 }
                 for name, data in files.items()
                 if name.startswith(folder)
@@ -179,5 +180,5 @@ class Hub(Server):
     def resolve(self, request, repo, files, revision, name):
         if name not in files:
             return reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit_id(files))
-        etag = hashlib.sha256(files[name]).hexdigest()
+        etag = commit_id({"": files[name]})
         return 200, files[name], {"ETag": f'"{etag}"', "X-Repo-Commit": commit_id(files)}

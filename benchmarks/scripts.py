@@ -1,12 +1,12 @@
-"""The jobs that have no command of their own: `python benchmarks/jobs.py NAME ARGUMENT...`.
+"""The jobs that have no command of their own: `python benchmarks/scripts.py NAME ARGUMENT...`.
 
 Each imports what it needs by itself, because that is part of what is timed.
 """
 
 import json
 import re
-import shutil
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +27,25 @@ def usual_script(checkpoint: str, stock_model: str, output: str) -> None:
     model.save_pretrained(output)
 
 
-def floor(checkpoint: str, output: str) -> None:
-    """Do what no converter built on transformers can avoid: import it, and copy the weights."""
-    import gc
-    import os
+def transformers_script(folder: str, output: str) -> None:
+    """Run the TensorFlow conversion script of transformers 4."""
+    script = import_module(
+        "transformers.models.gpt2.convert_gpt2_original_tf_checkpoint_to_pytorch"
+    )
+    Path(output).mkdir()
+    script.convert_gpt2_checkpoint_to_pytorch(folder, "", output)
 
-    gc.disable()
-    from transformers import GPT2LMHeadModel  # noqa: F401
 
-    shutil.copy(checkpoint, output)
-    os._exit(0)
+def live_module(checkpoint: str, output: str) -> None:
+    """Build a 124M GPTModel as the book does, load its state dict, and convert the module."""
+    import torch
+
+    from hf_gpt2_port import GPTModel, convert
+
+    settings = {"n_vocab": 50257, "n_ctx": 1024, "n_embd": 768, "n_head": 12, "n_layer": 12}
+    model = GPTModel(_config(settings))
+    model.load_state_dict(torch.load(checkpoint, mmap=True))
+    convert(model, output)
 
 
 def books_loader(folder: str) -> None:
@@ -49,7 +58,7 @@ def books_loader(folder: str) -> None:
     ch05.load_weights_into_gpt(ch04.GPTModel(_config(settings)), params)
 
 
-def our_loader(folder: str) -> None:
+def load_weights_into_gpt(folder: str) -> None:
     """Fill a GPTModel with our functions of the book's names."""
     from hf_gpt2_port import GPTModel, download_and_load_gpt2, load_weights_into_gpt
 
