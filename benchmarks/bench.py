@@ -42,7 +42,8 @@ class Bench:
         """Generate a checkpoint, and delete it afterwards."""
         folder = self._mirror.folder = self.work / kind / size
         cost_of_call("from pathlib import Path", f"generate({kind!r}, {size!r}, Path('{folder}'))")
-        os.sync()  # or the next run would pay for this writing
+        if size not in ("tiny", "142M"):  # which are gone before the kernel writes them out
+            os.sync()  # or the next run would pay for that
         yield folder
         shutil.rmtree(folder)
 

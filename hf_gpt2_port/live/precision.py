@@ -20,9 +20,11 @@ from hf_gpt2_port.model.reference import project
 from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.plumbing.products import product
 
+aten = torch.ops.aten
 CPU = torch.device("cpu")
-FUSED_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-PROJECTIONS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+FUSED_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+PROJECTIONS = (aten.mm.default, aten.addmm.default)
+LOOKUPS = (aten.embedding.default, aten.index.Tensor, aten.index_select.default)
 LARGE_MATRIX = 2**18
 Operation = Any  # one of torch.ops.aten
 _seeds = itertools.count()
@@ -134,10 +136,10 @@ class InPrecision(TorchDispatchMode):
         """Compute one operation."""
         if operation.is_view:  # so that a transposed weight is still the stored one
             return operation(*args, **kwargs)
-        if operation is torch.ops.aten.embedding.default:  # few of its rows are read
+        if operation in LOOKUPS:  # few of the rows are read
             # Not on a GPU, where a position past the table's end would break the user's process.
-            return self._widened(operation(args[0].cpu(), args[1].cpu()))
-        if operation is torch.ops.aten.full.default and isinstance(args[1], float):
+            return self._widened(operation(*tree_map_only(Tensor, Tensor.cpu, args)))
+        if operation is aten.full.default and isinstance(args[1], float):
             kwargs = {"dtype": self.precision} | kwargs  # it may be given finfo(x.dtype).min
         compute = partial(call_widened, operation, args, kwargs, self.precision)
         if is_random(operation):  # other numbers each time, and none of the caller's

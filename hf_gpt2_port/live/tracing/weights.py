@@ -177,11 +177,13 @@ class _Fitting:
 
     def _is_parameter(self, table: Tensor) -> bool:
         """Tell whether a table is some rows of a parameter."""
-        return any(
-            torch.isclose(widened(each).reshape(-1, table.shape[1]), table[-1]).all(1).any()
-            for each in self._parameters
-            if each.shape[-1:] == table.shape[-1:] and len(table) <= each.shape[:-1].numel()
-        )
+        for each in self._parameters:
+            if each.shape[-1:] == table.shape[-1:] and len(table) <= each.shape[:-1].numel():
+                rows, last = each.reshape(-1, table.shape[1]).cpu(), table[-1]
+                likely = rows[torch.isclose(widened(rows[:, 0]), last[0])]  # or it takes gigabytes
+                if torch.isclose(widened(likely), last).all(1).any():
+                    return True
+        return False
 
     def _note(self, kind: str, *values: object) -> None:
         self.steps.setdefault(kind, STEPS[kind].format(*values))
