@@ -34,6 +34,7 @@ class Bench:
             HF_HUB_DISABLE_XET="1",
             XDG_CACHE_HOME=str(work / "cache"),
             GPT2_PORT_BASE_URL=self._mirror.url,
+            TF_ENABLE_ONEDNN_OPTS="0",  # or TensorFlow announces it
             NO_PROXY="127.0.0.1",
         )
 

@@ -46,10 +46,10 @@ def survey(bench: Bench, jobs: Sequence[Job], size: str) -> Iterator[Timing]:
             gaps = {"source": source, "out": bench.output, "sizes": (width, layers)}
             gaps["heads"] = width // HEAD_SIZE
             for job in of_kind:
-                print(f"{job.name}, {size}", file=sys.stderr)
                 work = job.floor.copies * copy + job.floor.passes * one_pass
                 for interface in [COMMAND, PYTHON] if job.command else [PYTHON]:
                     cost = _cost(bench, job, interface, source, gaps)
+                    print(f"{job.name}, {size}, {interface}: {cost}", file=sys.stderr)
                     imports = _import_cost(job.floor.imports) if interface == COMMAND else 0
                     yield Timing(job, size, interface, cost, work + imports)
 

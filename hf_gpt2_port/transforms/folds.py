@@ -21,7 +21,7 @@ from hf_gpt2_port.model.checkpoint import (
     Checkpoint,
     Draft,
 )
-from hf_gpt2_port.model.tensors import LazyTensor, Tensors, cast, same_bits, with_rows
+from hf_gpt2_port.model.tensors import LazyTensor, Tensors, cast, holds, with_rows
 from hf_gpt2_port.plumbing.memory import allocate, copy_into, dense
 
 # A larger shift of the final norm's bias would cost the hidden state its precision.
@@ -43,7 +43,7 @@ def tied(draft: Draft) -> Draft:
     """Drop a head that equals the embedding bit for bit. One that has drifted in training stays."""
     tensors = dict(draft.tensors)
     head = tensors.pop(LM_HEAD, None)
-    if head is None or not same_bits(head.load(), tensors[EMBEDDING].load()):
+    if head is None or not holds(head.load(), tensors[EMBEDDING]):
         return draft
     return replace(draft, tensors=tensors).noting("steps", "tied the head: it equals the embedding")
 

@@ -36,4 +36,6 @@ def with_dtype(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Checkpoint:
 def _extremes(tensor: LazyTensor) -> torch.Tensor:
     # aminmax shows NaN and infinity too, and unlike isfinite it allocates nothing.
     parts = tensor.load_slabs() if tensor.load_slabs else [tensor.load()]
-    return torch.stack([end for part in parts for end in in_memory_order(part).aminmax()])
+    # As numbers, since tiny tensors that are kept would pin each slab's gap in the heap.
+    ends = [end.item() for part in parts for end in in_memory_order(part).aminmax()]
+    return torch.tensor(ends, dtype=tensor.dtype)
