@@ -40,7 +40,6 @@ State = dict[str, Tensor]
 def save_folder(checkpoint: Checkpoint, folder: Path, max_shard_size: int) -> None:
     """Write the weights, the configs and the tokenizer."""
     folder.mkdir(exist_ok=True)
-    trim_heap()
     with _as_os_errors():
         _save_model(checkpoint, folder, max_shard_size)
     for weights in folder.glob("*.safetensors"):  # written as 0600, whatever the umask
@@ -103,6 +102,7 @@ def _computed(checkpoint: Checkpoint, shard: Shard) -> State:
 
 
 def _save_batch(checkpoint: Checkpoint, shards: dict[Path, Shard], *, is_last: bool) -> None:
+    trim_heap()
     *others, (path, shard) = shards.items()
     save = partial(_save_pretrained, checkpoint) if is_last else _save_shard
     with ThreadPoolExecutor(1) as helper:  # whose end lets go of its tensors

@@ -8,7 +8,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from hf_gpt2_port.plumbing.memory import allocate, copy_into, dense
+from hf_gpt2_port.plumbing.memory import allocate, copy_into, dense, reshaped
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 SLAB_ROWS = 2048
@@ -69,7 +69,7 @@ class LazyTensor:
         """Return the same values in another shape."""
         if math.prod(shape) != math.prod(self.shape):
             raise ValueError(f"{self.shape} does not fill {shape}")
-        return LazyTensor(shape, self.dtype, lambda: self.load().reshape(shape))
+        return LazyTensor(shape, self.dtype, lambda: reshaped(self.load(), shape))
 
     def narrowed(self, axis: int, start: int, length: int) -> "LazyTensor":
         """Return `length` entries along an axis, from `start` on."""

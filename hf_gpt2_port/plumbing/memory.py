@@ -40,6 +40,8 @@ def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     size, free = math.prod(shape) * dtype.itemsize, _free_blocks.get()
     if size < SMALL:
         return torch.empty(tuple(shape), dtype=dtype, device="cpu")
+    if size > SPARE:
+        trim_heap()
     block = _reused(size, free or []) or mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     lent = memoryview(block)  # the tensor keeps this alive for exactly as long as it needs it
     if free is not None:
@@ -48,7 +50,7 @@ def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def trim_heap() -> None:
-    """Give back the gaps that a forward pass has left in glibc's heap: up to hundreds of MB."""
+    """Give back the gaps that temporaries have left in glibc's heap: up to hundreds of MB."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -64,6 +66,14 @@ def copy_into(target: Tensor, source: Tensor) -> Tensor:
     for place, strip in zip(target.split(STRIP, 1), source.T.split(STRIP), strict=True):
         place.copy_(buffer[: len(strip)].copy_(strip).T)
     return target
+
+
+def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return a tensor in another shape, copying it only if no view has that."""
+    try:
+        return tensor.view(shape)
+    except RuntimeError:
+        return dense(tensor).view(shape)
 
 
 def dense(tensor: Tensor) -> Tensor:

@@ -154,8 +154,8 @@ def _final_norm(checkpoint: Checkpoint) -> list[Tensor]:
 
 def _mean_row(tensor: LazyTensor, rows: int) -> Tensor:
     """Return the mean of a tensor's first `rows` rows."""
-    sums = [
-        slab[: max(0, rows - span.start)].sum(0, dtype=torch.float32)
-        for span, slab in with_rows(tensor.slabs())
-    ]
-    return torch.stack(sums).double().sum(0) / rows
+    # In place, since a kept sum for each slab would pin that slab's gap in the heap.
+    total = torch.zeros(tensor.shape[1], dtype=torch.float64)
+    for span, slab in with_rows(tensor.slabs()):
+        total += slab[: max(0, rows - span.start)].sum(0, dtype=torch.float32)
+    return total / rows

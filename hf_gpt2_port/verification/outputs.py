@@ -13,7 +13,6 @@ from hf_gpt2_port.hf_folder.stock_model import Model, attention, model_class
 from hf_gpt2_port.model.checkpoint import Checkpoint, stored_name
 from hf_gpt2_port.model.tensors import LazyTensor, cast
 from hf_gpt2_port.plumbing import host
-from hf_gpt2_port.plumbing.memory import trim_heap
 from hf_gpt2_port.plumbing.products import WithOurProducts, product
 
 TOLERANCE = 2e-3
@@ -26,7 +25,6 @@ class _InFloat32(nn.Module):
 
 def reload_model(checkpoint: Checkpoint, folder: Path, stored: Mapping[str, LazyTensor]) -> Model:
     """Load a folder to compute in float32, yet stay mapped: each weight is widened when used."""
-    trim_heap()
     sizes: Counter[torch.dtype] = Counter()
     for tensor in stored.values():
         sizes[tensor.dtype] += tensor.nbytes
