@@ -5,7 +5,10 @@ import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
-from zipfile import ZIP_STORED, ZipFile
+from typing import IO, Any
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
+
+from zlib_ng import zlib_ng
 
 from hf_gpt2_port.errors import CheckpointError, parsing
 from hf_gpt2_port.plumbing import limits, progress
@@ -27,10 +30,20 @@ class _Part(io.RawIOBase):
         return data
 
 
+class _Zip(ZipFile):
+    """Inflates with zlib-ng, which is half again as fast. zipfile has no public way to ask."""
+
+    def open(self, name: str | ZipInfo, *args: Any, **kwargs: Any) -> IO[bytes]:
+        member = super().open(name, *args, **kwargs)
+        if isinstance(name, ZipInfo) and name.compress_type == ZIP_DEFLATED:
+            vars(member)["_decompressor"] = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
+        return member
+
+
 @contextmanager
 def open_zip(path: Path, part: memoryview | None = None) -> Iterator[ZipFile]:
     """Open a zip file, or the one in this `part` of a file, unless damaged or past the limits."""
-    with parsing(path, "a zip file"), ZipFile(path if part is None else _Part(part)) as archive:
+    with parsing(path, "a zip file"), _Zip(path if part is None else _Part(part)) as archive:
         members = archive.infolist()
         _enforce_limits(path, len(members), sum(member.file_size for member in members))
         if part is not None and any(member.compress_type != ZIP_STORED for member in members):
