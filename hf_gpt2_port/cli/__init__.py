@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import hf_gpt2_port
@@ -12,12 +12,10 @@ from hf_gpt2_port.cli.printing import show, show_json, warn
 from hf_gpt2_port.cli.process import take_over_process
 from hf_gpt2_port.errors import IncompleteRunError, PortError, VerificationError, explaining_memory
 from hf_gpt2_port.plumbing import conversion_json
-from hf_gpt2_port.plumbing.hashing import head_start
 from hf_gpt2_port.plumbing.paths import stamp, user_path
 from hf_gpt2_port.plumbing.spelling import keeping_flags
 
 MALFORMED, INTERRUPTED = 2, 130
-WRITING = ("convert", "export")
 
 
 def run(command: str | None = None) -> NoReturn:
@@ -33,7 +31,7 @@ def main(arguments: Sequence[str]) -> int:
     try:
         options = vars(build_parser().parse_args(arguments or ["--help"]))
         command, as_json = options.pop("command"), options.pop("json", False)
-        output = options["output"] if command in WRITING else None
+        output = options["output"] if command in ("convert", "export") else None
         before = _identity(output)
         return _answer(command, options, as_json)
     except MalformedError as error:
@@ -93,5 +91,4 @@ def _call(command: str, options: dict[str, Any]) -> Any:
         from hf_gpt2_port.operations.download import download
 
         return download(**options, progress=True)
-    with head_start(options["source"]) if command in WRITING else nullcontext():
-        return getattr(hf_gpt2_port, command)(**options, progress=True)
+    return getattr(hf_gpt2_port, command)(**options, progress=True)

@@ -1,19 +1,15 @@
 """SHA-256 of whole files, in the background."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from threading import Event
 
-from hf_gpt2_port.plumbing.paths import map_file, stamp, user_path
+from hf_gpt2_port.plumbing.paths import map_file
 
 # Large, because after each chunk the thread has to wait for the GIL.
 CHUNK = 256 * 2**20
-LARGE = 64 * 2**20
-# By file and stamp, so that a digest is never taken for that of a file which has changed since.
-_head_starts: dict[object, Future[str]] = {}
 
 
 class Hasher:
@@ -30,8 +26,7 @@ class Hasher:
     def digest(self, path: Path) -> Future[str]:
         """Return the file's digest to come, and start on it if that has not been done."""
         if path not in self._digests:
-            begun = _head_starts.get((path.resolve(), stamp(path))) if _head_starts else None
-            self._digests[path] = begun or self._thread.submit(self._sha256, path)
+            self._digests[path] = self._thread.submit(self._sha256, path)
         return self._digests[path]
 
     def close(self) -> None:
@@ -47,19 +42,3 @@ class Hasher:
                 raise CancelledError
             digest.update(data[start : start + CHUNK])
         return digest.hexdigest()
-
-
-@contextmanager
-def head_start(source: str) -> Iterator[None]:
-    """Begin on a source's only large file, for any Hasher. Importing torch leaves a core idle."""
-    with closing(Hasher()) as hasher:
-        with suppress(OSError, ValueError):  # reading the source will say what is wrong with it
-            path = user_path(source)
-            files = path.iterdir() if path.is_dir() else [path]
-            (file,) = (each for each in files if each.is_file() and each.stat().st_size >= LARGE)
-            key = file.resolve(), stamp(file)
-            _head_starts[key] = hasher.digest(file)
-        try:
-            yield
-        finally:
-            _head_starts.clear()
