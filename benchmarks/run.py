@@ -72,7 +72,8 @@ def main() -> None:
         for size in arguments.sizes:
             fitting = [job for job in jobs if size in FIT_IN_MEMORY or not job.holds_model]
             timings += survey(bench, fitting, size)
-    print_contests(results)
+    if results:
+        print_contests(results)
     print_timings(timings)
     if arguments.baselines:
         draw([each for each in results if not each.is_against_ourselves], timings, CHART)
