@@ -16,7 +16,7 @@ NO_MEMORY = re.compile(
 NEED_LESS = (
     "Close other programs, or raise the process's limit; one on address space (ulimit -v) must "
     "also hold the files, which are mapped. To convert in less, lower --max-shard-size. Running "
-    "a model's own code, loading it and most exports need all of it at once."
+    "a model's own code, loading it and exporting to openai-tf need all of it at once."
 )
 # The gaps in RUN_IT, which a session fills in as far as it can.
 ANY_SOURCE, ANY_OUTPUT, ANY_MODEL = "-i CKPT", "-o OUT", "--model 'FILE.py:YourModel(...)'"
