@@ -3,7 +3,8 @@
 import json
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 from zipfile import ZIP_DEFLATED, ZipFile
@@ -58,28 +59,33 @@ def write_scratch(checkpoint: Checkpoint, folder: Path) -> None:
     exported("scratch", checkpoint.with_tensors({"lm_head.weight": head}), folder / "model.pth")
 
 
-def write_nanogpt(checkpoint: Checkpoint, folder: Path) -> None:
-    """Write a ckpt.pt with AdamW's moments, which triple it. NumPy's zeros take no memory."""
+@contextmanager
+def amending_nanogpt(checkpoint: Checkpoint, folder: Path) -> Iterator[dict[str, Any]]:
+    """Write a ckpt.pt with the contents of our export, as the block leaves them."""
     exported("nanogpt", checkpoint, folder / "weights.pt")
     saved = torch.load(folder / "weights.pt", mmap=True)
-    saved["optimizer"]["state"] = {
-        number: {
-            key: torch.from_numpy(np.zeros(t.shape, np.float32))
-            for key in ("exp_avg", "exp_avg_sq")
-        }
-        for number, t in enumerate(checkpoint.tensors.values())
-    }
+    yield saved
     torch.save(saved, folder / "ckpt.pt")
     (folder / "weights.pt").unlink()
 
 
+def write_nanogpt(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write a ckpt.pt with AdamW's moments, which triple it. NumPy's zeros take no memory."""
+    with amending_nanogpt(checkpoint, folder) as saved:
+        saved["optimizer"]["state"] = {
+            number: {
+                key: torch.from_numpy(np.zeros(t.shape, np.float32))
+                for key in ("exp_avg", "exp_avg_sq")
+            }
+            for number, t in enumerate(checkpoint.tensors.values())
+        }
+
+
 def write_validated(checkpoint: Checkpoint, folder: Path) -> None:
     """Write a nanoGPT run with its validation data, on which it has the loss of guessing."""
-    exported("nanogpt", checkpoint, folder / "weights.pt")
     config = {"dataset": "noise", "block_size": CONTEXT, "eval_iters": 200, "batch_size": 12}
-    saved = torch.load(folder / "weights.pt", mmap=True)
-    torch.save(saved | {"config": config, "best_val_loss": 11.0}, folder / "ckpt.pt")
-    (folder / "weights.pt").unlink()
+    with amending_nanogpt(checkpoint, folder) as saved:
+        saved.update(config=config, best_val_loss=11.0)
     (folder / "data" / "noise").mkdir(parents=True)
     ids = np.random.default_rng(0).integers(GPT2_VOCAB_SIZE, size=2**20, dtype=np.uint16)
     ids.tofile(folder / "data" / "noise" / "val.bin")

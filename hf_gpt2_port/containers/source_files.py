@@ -76,7 +76,7 @@ class SourceFiles:
     def start_hashing(self, after: Callable[[], object] = lambda: None) -> None:
         """Hash the files that have been read so far, on a thread that first runs `after`."""
         if self._hasher:
-            self._hasher.wait_for(after)
+            self._hasher.run_first(after)
             for path in self._stamps:
                 self._hasher.digest(path)
 

@@ -16,12 +16,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
-from hf_gpt2_port.model.reference import project
+from hf_gpt2_port.model.reference import CPU, project
 from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.plumbing.products import product
 
 aten = torch.ops.aten
-CPU = torch.device("cpu")
 FUSED_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 PROJECTIONS = (aten.mm.default, aten.addmm.default)
 LOOKUPS = (aten.embedding.default, aten.index.Tensor, aten.index_select.default)

@@ -19,7 +19,7 @@ class Hasher:
         self._thread, self._closed = ThreadPoolExecutor(1), Event()
         self._digests: dict[Path, Future[str]] = {}
 
-    def wait_for(self, job: Callable[[], object]) -> None:
+    def run_first(self, job: Callable[[], object]) -> None:
         """Run a more urgent job on the thread, before any further file. Its result is dropped."""
         self._thread.submit(job)
 

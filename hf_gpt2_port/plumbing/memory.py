@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import torch
@@ -51,8 +52,13 @@ def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 def trim_heap() -> None:
     """Give back the gaps that temporaries have left in glibc's heap: up to hundreds of MB."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
+
+
+@cache  # without glibc, asking searches the interpreter's file
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def copy_into(target: Tensor, source: Tensor) -> Tensor:
