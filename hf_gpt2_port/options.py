@@ -32,6 +32,7 @@ ANSWERS = (
 )
 # No more than this is in memory at once.
 DEFAULT_SHARD_SIZE = "500MB"
+DEFAULT_TIME_LIMIT = 90
 
 
 def texts(value: str | Sequence[str] | None) -> list[str]:
@@ -171,6 +172,10 @@ class CodeOptions(TypedDict, total=False):
         "str | torch.nn.Module | None",
         MODEL,
         Flag("FILE:EXPRESSION", "run this .py or .ipynb to build the model: 'gpt.py:GPT(config)'"),
+    ]
+    allow_network: Annotated[Switch, Flag(None, "let that file use the network")]
+    time_limit: Annotated[
+        Count, Flag("SECONDS", f"how long that file may run (default: {DEFAULT_TIME_LIMIT})")
     ]
     context: Annotated[Count, Flag("N", "the context of a model that has no limit of its own")]
     call: Annotated["Callable[[torch.nn.Module, torch.Tensor], Any] | None", FUNCTION]

@@ -1,18 +1,19 @@
 """Read a module by running it: by a format's tables if they agree with it, or else by tracing."""
 
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.errors import CheckpointError, PortError, UsageError, ask
-from hf_gpt2_port.formats.toolkit.format import Format, if_rounded_rows
+from hf_gpt2_port.errors import CheckpointError, PortError, UsageError
+from hf_gpt2_port.formats.toolkit.format import if_rounded_rows
 from hf_gpt2_port.formats.toolkit.source import WRAPPERS, Source
-from hf_gpt2_port.live.loading import copied, load_strictly
+from hf_gpt2_port.live.loading import load_strictly
 from hf_gpt2_port.live.proof import agrees, proven
-from hf_gpt2_port.live.script.building import built_module
 from hf_gpt2_port.live.state import MODULE, module_state
 from hf_gpt2_port.live.tracing.anatomy import Anatomy, dissect
 from hf_gpt2_port.live.tracing.positions import find_context
@@ -23,30 +24,20 @@ from hf_gpt2_port.model.activations import canonical
 from hf_gpt2_port.model.checkpoint import LM_HEAD, SCORE, Draft
 from hf_gpt2_port.model.tensors import Tensors
 from hf_gpt2_port.options import ReadOptions
-from hf_gpt2_port.sources.by_format import noting_the_rest, read_by_format
-from hf_gpt2_port.sources.contradictions import asking_about_contradictions
-from hf_gpt2_port.sources.several_models import Models
+from hf_gpt2_port.sources.by_format import read_by_format
 from hf_gpt2_port.transforms.values import require_finite
 
 SETTLED_BY_RUNNING = ("--activation", "--ignore-setting")
 
 
-def read_into_model(source: Source, model: str | nn.Module, trainer: Format | None) -> Draft:
-    """Load a checkpoint into the model that the user names, and read that."""
-    models = Models(source, None)
-    ask(models.questions())
-    source = models.chosen()
-    # Before any code is run, so that a damaged file is the first thing that the user hears of.
-    rest = models.accounted_for(noting_the_rest(Draft(origin=source.origin, tensors={}), source))
-    with _built(model, source.files) as (module, how):
-        keys = {WRAPPERS.sub("", key): key for key in module_state(module).tensors}
-        load_strictly(module, keys, source.renamed, source.origin)
-        options: ReadOptions = {**source.options, "rename": None, "weights": None}  # now spent
-        live = Source(None, module_state(module), source.files, options, is_live=True)
-        draft = read_module(live, module).noting("dropped", *rest.notes.dropped)
-    notes = replace(draft.notes, steps=(how, *draft.notes.steps))
-    draft = replace(draft, origin=source.origin, notes=notes)
-    return asking_about_contradictions(draft, source, trainer, live.module_config())
+def read_into_module(
+    module: nn.Module, stored: Tensors, origin: str, options: ReadOptions, scratch: Path
+) -> tuple[Draft, dict[Any, Any]]:
+    """Load a checkpoint's tensors into a module and read that. Also return the module's config."""
+    keys = {WRAPPERS.sub("", key): key for key in module_state(module).tensors}
+    load_strictly(module, keys, stored, origin)
+    live = Source(None, module_state(module), SourceFiles(scratch), options, is_live=True)
+    return read_module(live, module), live.module_config()
 
 
 def read_module(source: Source, module: nn.Module) -> Draft:
@@ -64,14 +55,6 @@ def read_module(source: Source, module: nn.Module) -> Draft:
         draft = proven(draft, anatomy)
     is_float64 = any(tensor.dtype == torch.float64 for tensor in weights.values())
     return draft if is_float64 else replace(draft, tensors=_rounded(draft.tensors))
-
-
-def _built(
-    model: str | nn.Module, files: SourceFiles
-) -> AbstractContextManager[tuple[nn.Module, str]]:
-    if isinstance(model, str):
-        return built_module(model, files)
-    return nullcontext((copied(model), "loaded the weights into a copy of the given model"))
 
 
 def _by_tables(source: Source) -> Draft | None:

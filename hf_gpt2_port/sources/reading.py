@@ -145,10 +145,12 @@ def _read_weights(opened: Opened) -> tuple[Draft, Source, Format | None]:
     source, model = opened.source, opened.source.options.get("model")
     if opened.module is None and model is None:
         return read_by_format(source)
-    from hf_gpt2_port.sources.by_running import read_into_model, read_module
-
     if model is None:
+        from hf_gpt2_port.sources.by_running import read_module
+
         return read_module(source, cast(nn.Module, opened.module)), source, None
+    from hf_gpt2_port.sources.by_own_model import read_into_model
+
     # A fork still keeps its settings and its tokenizer where the trainer does.
     trainer = next(iter(claimants(source)), None)
     return read_into_model(source, model, trainer), source, trainer
