@@ -19,7 +19,7 @@ NEED_LESS = (
     "a model's own code, loading it and exporting to openai-tf need all of it at once."
 )
 # The gaps in RUN_IT, which a session fills in as far as it can.
-ANY_SOURCE, ANY_OUTPUT, ANY_MODEL = "-i CKPT", "-o OUT", "--model 'FILE.py:YourModel(...)'"
+ANY_SOURCE, ANY_OUTPUT, ANY_MODEL = "-i CKPT", "-o OUT", "--model YOUR_SCRIPT.py"
 # The one way to convert a fork that cannot be wrong, so it comes first wherever one is suspected.
 RUN_IT = (
     "Name its code, which is then run to prove the result:\n"
@@ -193,11 +193,10 @@ def some(names: Sequence[str], limit: int = 8) -> str:
     return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
 
 
-def grouped(keys: Iterable[str]) -> str:
+def grouped(keys: Iterable[str], limit: int = 16) -> str:
     """List keys for a message, as one entry where they differ only in their block number."""
     groups: dict[str, list[str]] = {}
     for key in keys:
         groups.setdefault(re.sub(r"\d+(?=[./])", "N", key, count=1), []).append(key)
-    return some(
-        [k[0] if len(k) == 1 else f"{k[0]} (and {len(k) - 1} alike)" for k in groups.values()], 16
-    )
+    entries = [k[0] if len(k) == 1 else f"{k[0]} (and {len(k) - 1} alike)" for k in groups.values()]
+    return some(entries, limit)

@@ -29,6 +29,7 @@ ANSWERS = (
     "context",
     "split_pattern",
     "end_token",
+    "n_head",
 )
 # No more than this is in memory at once.
 DEFAULT_SHARD_SIZE = "500MB"
@@ -65,20 +66,23 @@ def parse_renames(rules: Sequence[str] | None) -> list[tuple[re.Pattern[str], st
     return parsed
 
 
-def parse_model(given: str) -> tuple[str, ast.expr]:
-    """Return the file and the expression of --model. Either may have colons of its own."""
-    match = re.fullmatch(r"(.+?\.(?:py|ipynb)):(.+)", given.strip(), re.DOTALL | re.IGNORECASE)
+def parse_model(given: PathLike) -> tuple[str, str | None]:
+    """Return the file of --model, and its expression if it has one. Either may have colons."""
+    text = os.fspath(given).strip()
+    match = re.fullmatch(r"(.+?\.(?:py|ipynb))(?::(.+))?", text, re.DOTALL | re.IGNORECASE)
     if match is None:
         raise UsageError(
-            "--model must be a .py or .ipynb file, a colon, and the call that builds the model, as "
-            f"in 'gpt.py:GPT(config)', not {given!r}."
+            f"--model must be a .py or .ipynb file, such as train.py, not {text!r}.",
+            "The script's own arguments go at the end of the command, after --.",
         )
+    expression = match[2] and match[2].strip()
     try:
-        return match[1], ast.parse(match[2].strip(), mode="eval").body
+        ast.parse(expression or "None", mode="eval")
     except (SyntaxError, ValueError) as error:
         raise UsageError(
-            f"In --model, {match[2]!r} is not valid Python: {error.args[0]}."
+            f"In --model, {expression!r} is not valid Python: {error.args[0]}."
         ) from None
+    return match[1], expression
 
 
 def _is_path(value: object) -> bool:
@@ -133,8 +137,12 @@ ADDRESS = ValueKind("a path or hf:org/name", lambda v: _is_path(v) and v != "")
 SOURCE = ValueKind("a path, hf:org/name, openai:124M, a module or a state dict", _is_source)
 TOKENIZER = ValueKind("a path, a tokenizer, a list or dict of tokens, or False", _is_tokenizer)
 MODEL = ValueKind(
-    "'FILE:EXPRESSION' or a module",
-    lambda v: parse_model(v) if isinstance(v, str) else _is_module(v),
+    "a script, 'FILE:EXPRESSION' or a module",
+    lambda v: parse_model(v) if _is_path(v) else _is_module(v),
+)
+WORDS = ValueKind(
+    "a list of arguments",
+    lambda v: isinstance(v, list | tuple) and all(_is_path(w) or isinstance(w, Real) for w in v),
 )
 FUNCTION = ValueKind("a function of the module and the ids", callable)
 ADAPTER = ValueKind("a path, hf:org/name or False", lambda v: v is False or ADDRESS.accepts(v))
@@ -169,10 +177,15 @@ class CodeOptions(TypedDict, total=False):
     """The code that a model was trained with, and how to run it."""
 
     model: Annotated[
-        "str | torch.nn.Module | None",
+        "PathLike | torch.nn.Module | None",
         MODEL,
-        Flag("FILE:EXPRESSION", "run this .py or .ipynb to build the model: 'gpt.py:GPT(config)'"),
+        Flag(
+            "FILE",
+            "run this training script or notebook, and take the model that it is about to train; "
+            "its own arguments go last, after --. FILE:EXPRESSION builds the model by that call",
+        ),
     ]
+    script_args: Annotated[Sequence[PathLike | float] | None, WORDS]
     allow_network: Annotated[Switch, Flag(None, "let that file use the network")]
     time_limit: Annotated[
         Count, Flag("SECONDS", f"how long that file may run (default: {DEFAULT_TIME_LIMIT})")
@@ -315,5 +328,7 @@ def answers(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options that conversion.json keeps. None of them holds a path."""
     given = {name: options.get(name) for name in ANSWERS}
     given |= {name: texts(given[name]) for name in ("ignore_setting", "extra_tokens")}
+    if options.get("model") is None:  # `verify` then takes it from the record of the model
+        del given["n_head"]
     paths = ("tokenizer", "adapter")
     return {n: value for n, value in given.items() if value is False or (n not in paths and value)}

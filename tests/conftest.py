@@ -60,3 +60,11 @@ def mirror(monkeypatch):
     monkeypatch.setattr("hf_gpt2_port.sources.transfer.PAUSES", (0, 0, 0, 0))
     yield server
     server.close()
+
+
+@pytest.fixture(autouse=True)
+def _warm_children(request, monkeypatch):
+    if not request.node.get_closest_marker("cold"):
+        from tests.support.warm_children import WarmChild
+
+        monkeypatch.setattr("hf_gpt2_port.live.guard.child._start", WarmChild)

@@ -80,4 +80,8 @@ def test_each_command_has_a_flag_for_every_keyword_of_its_function():
     for name, command in build_parser()._subparsers._group_actions[0].choices.items():
         function = download if name == "download" else getattr(hf_gpt2_port, name)
         flags = {action.dest for action in command._actions} - {"help", "json"}
-        assert flags == inspect.signature(function).parameters.keys() - {"progress", "call"}
+        assert flags == inspect.signature(function).parameters.keys() - {
+            "progress",
+            "call",
+            "script_args",
+        }

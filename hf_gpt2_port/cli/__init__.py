@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import hf_gpt2_port
-from hf_gpt2_port.cli.parser import MalformedError, build_parser
+from hf_gpt2_port.cli.parser import MalformedError, build_parser, split_arguments
 from hf_gpt2_port.cli.printing import show, show_json, warn
 from hf_gpt2_port.cli.process import take_over_process
 from hf_gpt2_port.errors import IncompleteRunError, PortError, VerificationError, explaining_memory
@@ -27,9 +27,10 @@ def run(command: str | None = None) -> NoReturn:
 
 def main(arguments: Sequence[str]) -> int:
     """Run a command line, and return its exit status."""
+    arguments, for_script = split_arguments(arguments)
     as_json, output, before = "--json" in arguments, None, None
     try:
-        options = vars(build_parser().parse_args(arguments or ["--help"]))
+        options = vars(build_parser().parse_args(arguments or ["--help"])) | for_script
         command, as_json = options.pop("command"), options.pop("json", False)
         output = options["output"] if command in ("convert", "export") else None
         before = _identity(output)

@@ -1,7 +1,7 @@
 """The command line's arguments. The options come from their declarations in options.py."""
 
 from argparse import SUPPRESS, Action, ArgumentParser, Namespace, RawDescriptionHelpFormatter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from hf_gpt2_port.formats.registry import format_names
@@ -25,7 +25,8 @@ SOURCE_HELP = "a checkpoint file, its folder or an archive of it; hf:org/name; o
 EXAMPLES = """examples:
   gpt2-port convert -i run/ -o out/
   gpt2-port convert -i openai:124M -o gpt2/ --prompt "Hello"
-  gpt2-port convert -i model.pth -o out/ --model 'gpt.py:GPT()' --characters input.txt
+  gpt2-port convert -i ckpt.pt -o out/ --model train.py
+  gpt2-port convert -i ckpt.pt -o out/ --model train.py -- --n_head 8
   gpt2-port convert -i run/ -o steps/ --all --text valid.txt
   gpt2-port verify -i run/ out/
   gpt2-port score -i run/ --tokens val.bin
@@ -33,7 +34,7 @@ EXAMPLES = """examples:
   gpt2-port push out/ me/my-gpt2"""
 # In --help, an option is listed with the first of these that has it.
 GROUPS = {
-    CodeOptions: "your own model class",
+    CodeOptions: "your own training script",
     DownloadOptions: "downloading",
     ReadOptions: "what the checkpoint may not say",
     DataOptions: "the loss on your data",
@@ -69,6 +70,17 @@ class _Once(Action):
 
 
 ONCE: dict[str, Any] = {"action": _Once, "required": True}
+
+
+def split_arguments(words: Sequence[str]) -> tuple[Sequence[str], dict[str, Any]]:
+    """Split a command line into our own words, and the option that holds those after "--".
+
+    Only after --model are those a script's. Otherwise "--" has its usual meaning.
+    """
+    end = words.index("--") if "--" in words else 0
+    if not any(word.partition("=")[0] == "--model" for word in words[:end]):
+        return words, {}
+    return words[:end], {"script_args": list(words[end + 1 :])}
 
 
 def build_parser() -> ArgumentParser:

@@ -41,6 +41,8 @@ class Contents:
     has_byteorder: bool = False
     # Of a safetensors file: the library that says it wrote it, such as "pt" or "mlx".
     writer: str = ""
+    # Of a torch file: "cuda" or "mps" if it says that tensors were on such a device.
+    saved_from: str = "cpu"
 
 
 def view(

@@ -47,7 +47,7 @@ def _open(
     tree = contents.tree
     state = find_state_dict(path, tree, choice) if kind in PICKLED else flatten(path, tree)
     state.kind, state.has_byteorder, state.writer = kind, contents.has_byteorder, contents.writer
-    state.is_sharded = is_zero or kind is Kind.DISTRIBUTED
+    state.is_sharded, state.saved_from = is_zero or kind is Kind.DISTRIBUTED, contents.saved_from
     if contents.verify_checksums:
         state.checks.append(contents.verify_checksums)
     return state

@@ -23,7 +23,8 @@ class SourceFiles:
     def __init__(self, scratch: Path, hasher: Hasher | None = None) -> None:
         self.scratch, self._hasher = scratch, hasher
         self.unpacked: dict[Path, Path] = {}  # from a folder to the archive that it came from
-        self.fill_ins: dict[str, str] = {}  # for the gaps in a command that a message suggests
+        # For the gaps in a command that a message suggests. A function is called only if needed.
+        self.fill_ins: dict[str, str | Callable[[], str]] = {}
         self._stamps: dict[Path, tuple[int, int, int]] = {}
 
     @property
@@ -91,7 +92,8 @@ class SourceFiles:
     def as_given(self, message: str) -> str:
         """Return a message with each unpacked file named in its archive, and its gaps filled."""
         for gap, text in self.fill_ins.items():
-            message = message.replace(gap, text)
+            if gap in message:
+                message = message.replace(gap, text if isinstance(text, str) else text())
         for folder, archive in reversed(self.unpacked.items()):  # one may lie in another
             message = message.replace(str(folder), str(archive))
         return message

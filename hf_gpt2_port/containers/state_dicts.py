@@ -21,6 +21,8 @@ WEIGHT_NAME = re.compile(r".*\..*|weight")
 SHORTEST_LIST = 6
 # What get_extra_state() returned. Transformer Engine keeps its float8 scales there.
 EXTRA_STATE = re.compile(r"(?<![^.])_extra_state\b")
+# What DataParallel, torch.compile and their kin put into names, at any depth.
+WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
 MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
@@ -39,6 +41,7 @@ class StateDict:
     kind: Kind | None = None
     has_byteorder: bool = False
     writer: str = ""
+    saved_from: str = "cpu"
     # Whether its ranks have a folder to themselves, below that of the settings.
     is_sharded: bool = False
     # Each compares the checksums of one file.

@@ -67,7 +67,8 @@ def read_zip(
                 name = name_of(stored.tensors, tree) if stored else None
                 raise damaged(path, f"{entry or name or member} fails its checksum")
 
-    return Contents(tree, verify_checksums if has_checksums else None, root / "byteorder" in data)
+    check = verify_checksums if has_checksums else None
+    return Contents(tree, check, root / "byteorder" in data, saved_from=unpickler.saved_from)
 
 
 def _stored(info: ZipInfo, buffer: memoryview) -> memoryview:

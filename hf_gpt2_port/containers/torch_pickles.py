@@ -52,7 +52,7 @@ class Unpickler:
     def __init__(self, path: object, *, is_nested: bool = False) -> None:
         self.path, self.is_nested = path, is_nested
         self.storages: dict[str, Storage] = {}
-        self._unread = 0
+        self.saved_from, self._unread = "cpu", 0
 
     def read(self, stream: Stream) -> Any:
         """Read the next pickle. Its tensors cannot be loaded until their storages are attached."""
@@ -66,7 +66,7 @@ class Unpickler:
     def _storage(self, reference: tuple[Any, ...]) -> Storage | Opaque:
         if reference[0] == "module":  # a class with its source code, which is ignored
             return Opaque(reference[1].name)
-        _, kind, key, _device, count, *window = reference
+        _, kind, key, device, count, *window = reference
         if any(window):
             raise unsupported(self.path, "a file with storage views, from torch 0.3", SAVE_AGAIN)
         dtype = STORAGE_DTYPES.get(kind.name.rpartition(".")[2])
@@ -74,6 +74,8 @@ class Unpickler:
             raise unsupported(self.path, f"a file with {kind.name} data", SAVE_AGAIN)
         if not isinstance(key, str) or type(count) is not int:
             raise ValueError("a malformed storage")
+        if isinstance(device, str) and device.startswith(("cuda", "mps")):
+            self.saved_from = "cuda" if device.startswith("cuda") else "mps"
         return self.storages.setdefault(key, Storage(dtype, count))
 
     def _rebuild(self, call: Opaque) -> Any:

@@ -1,5 +1,6 @@
 """`convert`: any checkpoint to a verified Hugging Face folder."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
@@ -73,6 +74,8 @@ def _convert_one(source: AnySource, destination: Path, options: ConvertOptions) 
 
 def _fill(stage: Stage, session: Session, location: str, options: ConvertOptions) -> Report:
     card = starting_card(options, stage.scratch)
+    if isinstance(options.get("model"), str | os.PathLike):  # while a child process runs that
+        session.files.start_hashing(after=_import_transformers)
     # Rename, transpose and pad.
     prepared = prepare(session, for_transformers=True)
     ask(padding_questions(prepared.checkpoint))

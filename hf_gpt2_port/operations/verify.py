@@ -46,7 +46,7 @@ def _compare(session: Session, folder: PathLike, options: ReadOptions) -> Report
     path = obtain(folder, files, options.get("base_url")).path
     stored = stored_tensors(path, files.scratch)
     written = conversion_json.read_record(path) or {}
-    session = replace(session, options=_earlier_answers(written) | dict(options))
+    session = replace(session, options=_earlier_answers(written, options) | dict(options))
     as_told = partial(_as_it_was_told, written=written, where=path / conversion_json.NAME)
     exact = prepare(session, amend=as_told).checkpoint
     checkpoint = _as_the_folder_pads(exact, written, path, files)
@@ -69,11 +69,11 @@ def _compare(session: Session, folder: PathLike, options: ReadOptions) -> Report
     return session.report(checkpoint, verification=findings.measured)
 
 
-def _earlier_answers(written: dict[str, Any]) -> Any:
+def _earlier_answers(written: dict[str, Any], options: ReadOptions) -> Any:
     recorded = fields(written.get("answers"))
     told = {name: recorded[name] for name in ANSWERS if recorded.get(name) is not None}
     validate(told, ModelOptions.__annotations__)
-    return answers(told)
+    return answers(told | {"model": options.get("model")})
 
 
 def _as_the_folder_pads(

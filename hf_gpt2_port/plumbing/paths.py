@@ -4,6 +4,9 @@ import json
 import mmap
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,9 @@ from hf_gpt2_port.errors import UsageError
 IRRELEVANT = re.compile(
     r"\.(?!metadata$).*|__MACOSX|__pycache__|node_modules|site-packages|lost\+found"
 )
+PROJECT_MARKS = (".git", "pyproject.toml", "setup.py", "requirements.txt")
+# A search for code must stay quick in a home folder, or beside a data set.
+CODE_DEPTH, MOST_FOLDERS, MOST_ENTRIES, MOST_CODE_FILES, LONGEST_CODE = 3, 200, 2000, 300, 2**20
 
 
 def beside(path: Path, name: str) -> Path | None:
@@ -66,3 +72,27 @@ def map_file(path: Path) -> mmap.mmap:
 def cache_folder() -> Path:
     """Return where this tool keeps what it has downloaded."""
     return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hf-gpt2-port"
+
+
+def project_folder(folder: Path) -> Path | None:
+    """Find the top of the project that a folder is in, by the files that projects have there."""
+    near = (each for each in (folder, *folder.parents[:4]) if each != user_path("~"))
+    marked = (each for each in near if any(os.path.lexists(each / mark) for mark in PROJECT_MARKS))
+    return next(marked, None)
+
+
+def code_files(folder: Path) -> Iterator[tuple[Path, str]]:
+    """Yield the Python files and notebooks near the top of a folder, with their text."""
+    folders, files_left = [folder], MOST_CODE_FILES
+    for each in islice(folders, MOST_FOLDERS):
+        with suppress(OSError), os.scandir(each) as entries:
+            for entry in islice(entries, MOST_ENTRIES):
+                path = Path(entry.path)
+                if IRRELEVANT.fullmatch(entry.name) or not files_left:
+                    continue
+                if entry.is_dir(follow_symlinks=False) and not (path / "pyvenv.cfg").exists():
+                    folders += [path] if len(path.relative_to(folder).parts) <= CODE_DEPTH else []
+                elif path.suffix in (".py", ".ipynb") and entry.is_file():
+                    files_left -= 1
+                    with path.open(encoding="utf-8-sig", errors="replace") as file:
+                        yield path, file.read(LONGEST_CODE)

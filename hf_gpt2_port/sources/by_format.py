@@ -1,9 +1,8 @@
 """Read tensors by their names, with a format's tables, and account for all that comes with them."""
 
 import re
-import shlex
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 from hf_gpt2_port.containers.contents import Opaque
 from hf_gpt2_port.containers.pickles import fields
@@ -25,6 +24,7 @@ from hf_gpt2_port.model.checkpoint import Draft
 from hf_gpt2_port.options import ReadOptions, texts
 from hf_gpt2_port.plumbing import conversion_json
 from hf_gpt2_port.sources.detection import detect
+from hf_gpt2_port.sources.likely_scripts import suggested_model
 from hf_gpt2_port.sources.several_models import Models
 
 UNCHANGED = "the trainer's code is unchanged; to prove it, {}"
@@ -38,13 +38,15 @@ RENAMED = (
 
 def read_by_format(source: Source) -> tuple[Draft, Source, Format]:
     """Choose the model and its format, and read it. The source is returned with that one model."""
+    suggestion = partial(suggested_model, source.path, list(source.state.tensors))
+    source.files.fill_ins[ANY_MODEL] = suggestion
     format = detect(source)
     models = Models(source, format)
     source = models.chosen()
     format = detect(source) if source is not models.source else format
     with plugins.blaming(format):
         if expression := format.expression(source):
-            source.files.fill_ins[ANY_MODEL] = f"--model {shlex.quote(expression)}"
+            source.files.fill_ins[ANY_MODEL] = partial(suggestion, expression)
         draft = noting_the_rest(models.accounted_for(_with_settings(source, format)), source)
     if not source.is_live:
         proof = PROOF_IN_TORCH if source.is_torch else PROOF_ELSEWHERE

@@ -11,7 +11,7 @@ from torch import nn
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import CheckpointError, PortError, UsageError
 from hf_gpt2_port.formats.toolkit.format import if_rounded_rows
-from hf_gpt2_port.formats.toolkit.source import WRAPPERS, Source
+from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.live.loading import load_strictly
 from hf_gpt2_port.live.proof import agrees, proven
 from hf_gpt2_port.live.state import MODULE, module_state
@@ -34,8 +34,7 @@ def read_into_module(
     module: nn.Module, stored: Tensors, origin: str, options: ReadOptions, scratch: Path
 ) -> tuple[Draft, dict[Any, Any]]:
     """Load a checkpoint's tensors into a module and read that. Also return the module's config."""
-    keys = {WRAPPERS.sub("", key): key for key in module_state(module).tensors}
-    load_strictly(module, keys, stored, origin)
+    load_strictly(module, stored, origin)
     live = Source(None, module_state(module), SourceFiles(scratch), options, is_live=True)
     return read_module(live, module), live.module_config()
 
@@ -116,7 +115,8 @@ def _require_options(draft: Draft, options: ReadOptions) -> None:
     ):
         if given and given != found:
             raise UsageError(
-                f"{flag} is {given}, but running the module shows {found}. Leave it out."
+                f"{flag} is {given}, but running the module shows {found}.",
+                "Build the module as it was trained or, if it is, leave the option out.",
             )
 
 

@@ -3,7 +3,6 @@
 import re
 
 from hf_gpt2_port.errors import (
-    ANY_MODEL,
     RUN_IT,
     USE_THE_ORIGINAL,
     CheckpointError,
@@ -40,8 +39,6 @@ OTHER_TRAINERS = {
     r"^newslm/": "the layers of Grover or gpt2-ml, with norms on the residual stream",
     r"transformer\.\d+\.self_attn\.linear_layers\.": "the norms of UER, with their own epsilon",
 }
-# The lecture's keys are used with two attention scales and with post-norm, so its code must be run.
-LETS_BUILD_GPT = "--model 'gpt.py:GPTLanguageModel()' --characters input.txt"
 OTHER_HEADS = {
     "classifier.weight": "a token-classification model",
     "qa_outputs.weight": "a question-answering model",
@@ -128,8 +125,6 @@ def _unrecognised(source: Source) -> list[str]:
     if all(any(re.search(head, key) for head, _ in SIDE_HEADS) for key in source.tensors):
         advice = "Pass the model, or the adapter_model file, that it was saved with."
         return [f"{source.origin} holds only a head that changes no logit. {advice}"]
-    if any(key.endswith("blocks.0.sa.heads.0.key.weight") for key in source.tensors):
-        source.files.fill_ins[ANY_MODEL] = LETS_BUILD_GPT
     fits = {f.name: best_fit(f.layouts, source.tensors) for f in all_formats() if f.layouts}
     nearest = max(fits, key=lambda name: fits[name].matches)
     spelled = native_names(fits[nearest], source.tensors).values()

@@ -1,17 +1,84 @@
-"""What the child process that ran the user's code hands back. It is read as data, like any file."""
+"""What passes between us and the child process that runs the user's script.
 
-from dataclasses import asdict, fields
+The child's answer is written as tensors and plain values, and is read as any checkpoint is.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hf_gpt2_port import errors
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.containers.torch_file import read_zip
+from hf_gpt2_port.live.script.journal import Journal
+from hf_gpt2_port.live.script.script import Known, Script
 from hf_gpt2_port.model.checkpoint import Draft, Notes, Proof, Sample, Settings
+from hf_gpt2_port.options import ReadOptions
+
+if TYPE_CHECKING:
+    from hf_gpt2_port.live.script.searching import Found
 
 WEIGHTS, ANSWER = "weights.pt", "answer.pt"
 # The parent attaches these afterwards, from the checkpoint.
 ATTACHED_LATER = ("vocabulary", "training")
+ERRORS = (errors.UsageError, errors.MissingSettingError, errors.OutOfMemoryError)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the child is to do. The checkpoint's tensors are in the folder `exchange`."""
+
+    script: Script
+    known: Known
+    options: ReadOptions
+    exchange: Path
+    checkpoint_files: list[Path]
+    allow_network: bool
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A proven model with its config, or an error, and how the run went."""
+
+    draft: Draft | None
+    config: Mapping[Any, Any] = field(default_factory=dict)
+    how: str = ""
+    error: errors.PortError | None = None
+    doubts: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of the arguments not passed
+    missed_paths: list[str] = field(default_factory=list)
+    has_failed: bool = False
+    asked_for_device: bool = False
+    is_out_of_order: bool = False
+
+
+def found_as_data(found: "Found", journal: Journal, as_typed: Callable[[str], str]) -> Any:
+    """Turn a model that was found into data. `as_typed` corrects the paths in a sentence."""
+    return _journal_as_data(journal, as_typed) | {
+        "draft": _draft_as_data(found.draft),
+        "config": _plain(found.config),
+        "how": found.how,
+        "doubts": list(map(as_typed, found.doubts)),
+        "defaults": _plain(found.defaults),
+    }
+
+
+def error_as_data(error: errors.PortError, journal: Journal, as_typed: Callable[[str], str]) -> Any:
+    """Turn an error into its message, and the name of the public class that it belongs to."""
+    kind = next((each for each in ERRORS if isinstance(error, each)), errors.CheckpointError)
+    return _journal_as_data(journal, as_typed) | {"error": [kind.__name__, as_typed(str(error))]}
+
+
+def read_answer(path: Path) -> Answer:
+    """Read what either of those has made."""
+    data = read_tree(path)
+    if "draft" in data:
+        return Answer(**data | {"draft": _draft_from_data(data["draft"])})
+    name, message = data.pop("error")
+    kind = next((each for each in ERRORS if each.__name__ == name), errors.CheckpointError)
+    return Answer(None, error=kind(message), **data)
 
 
 def read_tree(path: Path) -> Any:
@@ -19,8 +86,7 @@ def read_tree(path: Path) -> Any:
     return read_zip(path, SourceFiles(path.parent)).tree
 
 
-def draft_as_data(draft: Draft) -> dict[str, Any]:
-    """Turn a proven Draft into tensors and plain values."""
+def _draft_as_data(draft: Draft) -> dict[str, Any]:
     assert draft.proof
     samples = [
         [sample.ids, sample.output, sample.is_logits, [sample.columns.stop, sample.columns.step]]
@@ -34,8 +100,7 @@ def draft_as_data(draft: Draft) -> dict[str, Any]:
     }
 
 
-def draft_from_data(data: dict[str, Any]) -> Draft:
-    """Undo `draft_as_data`."""
+def _draft_from_data(data: dict[str, Any]) -> Draft:
     samples = [
         Sample(ids.owned(), output.owned(), is_logits, slice(0, *columns))
         for ids, output, is_logits, columns in data["proof"]["samples"]
@@ -48,14 +113,15 @@ def draft_from_data(data: dict[str, Any]) -> Draft:
     return Draft(**data | parts)
 
 
-def error_as_data(error: errors.PortError) -> dict[str, str]:
-    """Turn an error into its message, and the name of the public class that it belongs to."""
-    public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-    return {"kind": public.__name__, "message": str(error)}
+def _journal_as_data(journal: Journal, as_typed: Callable[[str], str]) -> dict[str, Any]:
+    return {
+        "skipped": list(map(as_typed, journal.skipped)),
+        "missed_paths": journal.missed_paths[:100],
+        "has_failed": bool(journal.failures),
+        "asked_for_device": journal.asked_for_device,
+        "is_out_of_order": journal.is_out_of_order,
+    }
 
 
-def error_from_data(data: dict[str, str]) -> errors.PortError:
-    """Undo `error_as_data`."""
-    kinds = [errors.UsageError, errors.MissingSettingError, errors.OutOfMemoryError]
-    kind = next((each for each in kinds if each.__name__ == data["kind"]), errors.CheckpointError)
-    return kind(data["message"])
+def _plain(values: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(k): v for k, v in values.items() if type(v) in (str, int, float, bool, type(None))}

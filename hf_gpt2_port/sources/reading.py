@@ -162,5 +162,11 @@ def _require_suited(options: ReadOptions, *, is_module: bool) -> None:
         raise UsageError("The source is a module already. Leave out model=.")
     if not (is_module or has_model) and (options.get("context") or options.get("call")):
         raise UsageError("--context and call= are for a model that is run. Name it with --model.")
+    is_script = has_model and not isinstance(options.get("model"), nn.Module)
+    if not is_script and any(map(options.get, ("script_args", "allow_network", "time_limit"))):
+        raise UsageError(
+            "--allow-network, --time-limit and a script's arguments are for a script that is run. "
+            "Name it with --model."
+        )
     if options.get("characters") and options.get("tokenizer") is not None:
         raise UsageError("--characters makes the tokenizer. Leave out the other tokenizer option.")

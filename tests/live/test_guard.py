@@ -124,6 +124,7 @@ def project(tmp_path):
 
 
 @pytest.mark.parametrize("has_landlock", LAYERS)
+@pytest.mark.cold
 def test_a_writer_that_we_do_not_know_is_stopped_by_landlock_alone(has_landlock, project, out):
     snippets = {
         "relative": "assert LIBC.truncate(b'file', 0) == 0",

@@ -14,7 +14,7 @@ from hf_gpt2_port.formats.toolkit import gpt2_names
 from hf_gpt2_port.formats.toolkit.export import Export, without_unused_biases
 from hf_gpt2_port.formats.toolkit.format import Format, RunFiles, if_rounded_rows
 from hf_gpt2_port.formats.toolkit.records import Record, Schema
-from hf_gpt2_port.formats.toolkit.settings import as_arguments, asking_for_activation
+from hf_gpt2_port.formats.toolkit.settings import asking_for_activation
 from hf_gpt2_port.formats.toolkit.source import Source, meanings
 from hf_gpt2_port.formats.toolkit.training import NO_LOSS_YET, saved_training
 from hf_gpt2_port.model.checkpoint import DROPOUTS, LM_HEAD, Checkpoint, Draft
@@ -68,8 +68,9 @@ def _records(source: Source) -> list[Record]:
     return [Record(f"{entry} of {source.origin}", seen.model_args or seen.config, SCHEMA)]
 
 
-def _expression(source: Source) -> str:
-    return f"model.py:GPT(GPTConfig({as_arguments(source.entry('model_args')) or '...'}))"
+def _expression(source: Source) -> str | None:
+    settings = "model_args" if source.entry("model_args") else "config"
+    return f"model.py:GPT(GPTConfig(**{settings}))" if source.entry(settings) else None
 
 
 def _in_dataset(source: Source, name: str) -> list[Path]:

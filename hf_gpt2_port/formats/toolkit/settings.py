@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from itertools import islice
 from typing import Any
 
 from hf_gpt2_port.containers.contents import Opaque
@@ -12,7 +11,6 @@ from hf_gpt2_port.errors import RUN_IT, CheckpointError
 from hf_gpt2_port.model.activations import ACTIVATIONS, activation_called, canonical
 from hf_gpt2_port.model.checkpoint import Draft
 
-PLAIN_TYPES = (bool, int, float, type(None))
 HEAD_COUNT_NAMES = ("n_head", "n_heads", "num_heads", "num_attention_heads")
 
 
@@ -125,14 +123,3 @@ def shown(value: object) -> str:
 def malformed(where: object, key: str, value: object, wanted: str) -> CheckpointError:
     """Make the error for a recorded value of the wrong kind."""
     return CheckpointError(f"In {where}, {key} is {shown(value)!r}. Correct it to {wanted}.")
-
-
-def as_arguments(values: Mapping[Any, Any]) -> str:
-    """Spell recorded settings as keyword arguments. The file supplies no code: only plain words."""
-
-    def literal(value: object) -> str:
-        is_word = isinstance(value, str) and re.fullmatch(r"[\w.-]{0,40}", value)
-        return f'"{value}"' if is_word else str(value) if type(value) in PLAIN_TYPES else "..."
-
-    names = (key for key in values if isinstance(key, str) and key.isidentifier())
-    return ", ".join(f"{name}={literal(values[name])}" for name in islice(names, 64))

@@ -11,7 +11,7 @@ from hf_gpt2_port.containers.opening import open_weights
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.sniffing import PICKLED, Kind, refuse_placeholder
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.containers.state_dicts import StateDict
+from hf_gpt2_port.containers.state_dicts import WRAPPERS, StateDict
 from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.formats.toolkit.layout import Layout, best_fit
 from hf_gpt2_port.formats.toolkit.lora_names import adapted_layers, without_factors
@@ -21,8 +21,6 @@ from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.options import ReadOptions, parse_renames
 from hf_gpt2_port.plumbing.paths import beside, homes
 
-# What DataParallel, torch.compile and their kin put into names, at any depth.
-WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
 STEP_FOLDER = re.compile(r"checkpoint-\d+")
 
 

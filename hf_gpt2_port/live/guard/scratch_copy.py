@@ -116,10 +116,10 @@ class ScratchCopy:
     @_unwatched
     def own_parents(self, path: str | Path) -> Path:
         """Make the folders above a path's twin the copy's own, and return the twin."""
-        twin = self.twin(path)
-        if twin.parent == self.root:
-            if not os.path.lexists(twin):
-                self._fill_with_links(twin, Path(Path(path).absolute().anchor))
+        twin, anchor = self.twin(path), Path(path).absolute().anchor
+        if twin == self.twin(anchor):
+            if not twin.exists():
+                self._fill_with_links(twin, Path(anchor))
         elif twin.is_relative_to(self.root) and twin != self.root:
             self.own(os.path.dirname(os.path.abspath(path)))  # noqa: PTH100, PTH120
             self._link_now(twin.parent, [twin.name])

@@ -71,6 +71,7 @@ class Writers(MetaPathFinder):
             "io": {"open": self._open},
             "os": {
                 **dict.fromkeys(("mkdir", "rmdir", "remove", "unlink"), at(entry, 0, "path")),
+                "makedirs": at(entry, 0, "name"),
                 **dict.fromkeys(("rename", "replace"), at(entry, 0, 1, "src", "dst")),
                 **dict.fromkeys(("chdir", "chmod", "utime"), at(changed, 0, "path")),
             },

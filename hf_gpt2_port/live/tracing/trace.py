@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_gpt2_port.errors import UsageError
+from hf_gpt2_port.live.calls import with_required_arguments
 from hf_gpt2_port.live.precision import InPrecision
 from hf_gpt2_port.live.running import Call, RunError, Runner
 from hf_gpt2_port.live.tracing.graph import Node, Port, between, close
@@ -21,6 +22,7 @@ CALLS: list[Call] = [
     lambda module, ids: module(ids),
     lambda module, ids: module(ids.T.contiguous()),
     lambda module, ids: module(ids[0]),
+    with_required_arguments,
 ]
 
 

@@ -1,0 +1,321 @@
+"""Run a script until it is about to train a module that fits the checkpoint, and read that module.
+
+The script is never stopped by an exception, which it could catch. We read the module while the
+script waits in the middle of a call, and then end the process.
+"""
+
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+from hf_gpt2_port.errors import PortError, UsageError
+from hf_gpt2_port.live.calls import ways_to_call
+from hf_gpt2_port.live.guard.child import end_after
+from hf_gpt2_port.live.running import Call
+from hf_gpt2_port.live.script import building
+from hf_gpt2_port.live.script.devices import WithoutGpu
+from hf_gpt2_port.live.script.execution import Execution
+from hf_gpt2_port.live.script.no_model import no_model, with_failures
+from hf_gpt2_port.live.script.rivals import Rivals, states_head_count
+from hf_gpt2_port.live.script.script import Known
+from hf_gpt2_port.live.script.watching import ModuleCall, Modules, Site, sites
+from hf_gpt2_port.model.checkpoint import Draft
+from hf_gpt2_port.model.tensors import Tensors
+
+# Parameters times ids. A forward pass beyond this takes seconds, and gigabytes if it is trained.
+COSTLY = 3 * 10**10
+# A library's own training loop cannot be ended early, so after this many calls it is left behind.
+MOST_CALLS = 500
+MOST_CANDIDATES = 4
+# Where the script failed, its classes' defaults are no guide. Only a real record of settings is.
+LEAST_RECORDED = 3
+FOLDERS = r"(?<= at ).*[/\\]"
+PROOF_SECONDS, GRACE_SECONDS = 3600, 15
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model that fits. Of its `modules`, the first that returns logits is read."""
+
+    modules: list[nn.Module]
+    how: str  # how far the script was run, for the summary
+    call: ModuleCall | None = None
+    running: list[Site] = field(default_factory=list)
+    is_trained: bool = False
+    doubt: str | None = None
+
+
+@dataclass(frozen=True)
+class Found:
+    """A model that has been read and proven."""
+
+    draft: Draft
+    config: dict[Any, Any]
+    how: str
+    doubts: list[str]
+    defaults: dict[str, Any]  # of the script's arguments that were not passed, by flag
+
+
+Read = Callable[[nn.Module, Call | None], tuple[Draft, dict[Any, Any]]]
+
+
+class Search:
+    """Looks for the model. `finish` gets the result, and must end the process."""
+
+    def __init__(
+        self,
+        run: Execution,
+        known: Known,
+        stored: Tensors,
+        read: Read,
+        finish: Callable[[Found | BaseException], NoReturn],
+    ) -> None:
+        self._run, self._script, self._known, self._stored = run, run.script, known, stored
+        self._read, self._finish = read, finish
+        self._modules = Modules(stored, run.code)
+        self._called: dict[int, Candidate] = {}  # but not trained, so perhaps only a demonstration
+        self._tried: set[int] = set()
+        self._with_other_heads: list[Found] = []
+        self._calls: tuple[object, int] = (None, 0)  # in the running statement
+        self._is_evaluating = self._is_over = False
+
+    def start(self) -> NoReturn:
+        """Run the script."""
+        sys.setrecursionlimit(
+            10 * sys.getrecursionlimit()
+        )  # what is left behind stays on the stack
+        self._run.is_model_built = lambda: any(
+            map(self._modules.fitting_within, self._modules.outermost())
+        )
+        self._modules.watch(self._on_call, self._on_backward, self._run.loops.start_afresh)
+        if hasattr(signal, "setitimer"):
+            signal.signal(signal.SIGALRM, self._on_time_limit)
+        self._set_clock(self._script.time_limit)
+        self._run_the_rest()
+
+    def _run_the_rest(self) -> NoReturn:
+        self._modules.depth = 0
+        self._run.run_the_rest()
+        self._conclude()
+
+    def _on_call(self, call: ModuleCall) -> None:
+        fitting = self._modules.fitting_around(call.module)
+        if fitting and id(fitting[0]) not in self._tried:
+            is_trained = self._modules.is_trained(fitting[0])
+            if is_trained or id(fitting[0]) not in self._called:
+                running = sites(self._run.code)
+                place = next((s for s in running if s.function != "forward"), "its first batch")
+                candidate = Candidate(
+                    fitting, f"until it called the model at {place}", call, running
+                )
+                self._called[id(fitting[0])] = candidate
+                if is_trained or _is_costly(fitting[0], call):
+                    self._stop_at(replace(candidate, is_trained=True))
+        if call.is_outermost and next(call.module.parameters(), None) is not None:
+            self._get_past(call, fitting)
+
+    def _on_backward(self) -> None:
+        for candidate in list(self._called.values()):
+            model = candidate.modules[0]
+            if id(model) not in self._tried and self._modules.is_trained(model):
+                self._stop_at(replace(candidate, is_trained=True))
+        self._run.loops.count_round()
+
+    def _get_past(self, call: ModuleCall, fitting: list[nn.Module]) -> None:
+        """Spend little time on a call that is not the one that we wait for."""
+        self._run.loops.count_round()
+        statement, count = self._calls
+        count = count + 1 if statement is self._run.statement else 1
+        self._calls = self._run.statement, count
+        is_wrapper = not fitting and self._modules.fitting_within(call.module)
+        is_slow = count > MOST_CALLS or (_is_costly(call.module, call) and not is_wrapper)
+        if is_slow and not self._is_over:
+            frames = self._run.code.frames()
+            # Leaving a function of the script's own loses the lines after its loop too.
+            loses_code = any(
+                f.f_code.co_name != "<module>" and "self" not in f.f_locals for f in frames
+            )
+            what = f"{self._run.code.place()} was left running, as it is busy with another model"
+            self._run.journal.skip(what, could_change_settings=loses_code)
+            self._run_the_rest()
+
+    def _stop_at(self, candidate: Candidate) -> None:
+        """End here, unless the model has other heads than it should, or the expression fails."""
+        self._tried.add(id(candidate.modules[0]))
+        with self._reporting():
+            if not self._script.expression or self._is_evaluating:
+                self._offer(candidate)
+                return
+            try:
+                self._offer_expression(candidate)
+            except _NotYetError:
+                self._run.journal.doubt(f"the script was run past its training, {candidate.how}")
+
+    def _conclude(self) -> NoReturn:
+        """Take the best that there is, now that the script has ended without training a fit."""
+        self._is_over = True
+        with self._reporting():
+            if self._script.expression:
+                self._offer_expression(None)
+            else:
+                for _, candidate in zip(range(MOST_CANDIDATES), self._fallbacks(), strict=False):
+                    self._offer(candidate)
+            if self._with_other_heads:
+                self._finish(self._with_other_heads[0])
+            raise no_model(self._run, self._modules, self._known.origin)
+
+    def _fallbacks(self) -> Iterator[Candidate]:
+        """Yield the modules that were called, then those built, then those that we can build."""
+        ran, doubt = self._run.ending, "the script never called the model"
+        was_trained = bool(self._with_other_heads)
+        called = [c for c in self._called.values() if id(c.modules[0]) not in self._tried]
+        seen = {id(part) for c in self._called.values() for part in c.modules[0].modules()}
+        groups = map(self._modules.fitting_within, self._modules.outermost())
+        built = [group for group in groups if group and not seen & set(map(id, group))]
+        several = "the script builds several models that fit" if len(called + built) > 1 else None
+        yield from (replace(candidate, doubt=several) for candidate in reversed(called))
+        for group in reversed(built):
+            yield Candidate(group, f"{ran}, and took the model that it built", doubt=doubt)
+        if was_trained:  # with other heads than the record's, which is for the user to settle
+            return
+        is_script = self._run.journal.failures or any(
+            map(self._modules.is_trained, self._modules.outermost())
+        )
+        values = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in self._stored.values())
+        least = LEAST_RECORDED if is_script else 0
+        with WithoutGpu():
+            for module in building.built_from_record(self._known, self._run.code, values, least):
+                if group := self._modules.fitting_within(module):
+                    how = f"{ran}, and built {type(module).__name__} from the recorded settings"
+                    yield Candidate(group, how, doubt=doubt)
+
+    def _offer_expression(self, stop: Candidate | None) -> None:
+        """Evaluate the expression, at the script's `stop` or at its end, and end if that can be."""
+        how = stop.how if stop else self._run.ending
+        errors: list[PortError] = []
+        for prefers_record in (False, True) if self._known.settings else (False,):
+            try:
+                module = self._evaluated(prefers_record=prefers_record)
+            except UsageError as error:
+                errors.append(with_failures(error, self._run.journal))
+                continue
+            group = self._modules.fitting_within(module)
+            if not group:
+                errors.append(self._modules.fit(module).error(self._known.origin))
+                continue
+            is_alike = stop and stop.call and type(stop.call.module) is type(group[0])
+            call = replace(stop.call, module=group[0]) if stop and stop.call and is_alike else None
+            self._offer(
+                Candidate(
+                    group, f"{how}, and evaluated the expression", call, is_trained=bool(stop)
+                )
+            )
+        if self._with_other_heads:
+            self._finish(self._with_other_heads[0])
+        raise _NotYetError if stop and isinstance(errors[0], UsageError) else errors[0]
+
+    def _evaluated(self, *, prefers_record: bool) -> nn.Module:
+        self._is_evaluating, self._modules.depth = True, 0
+        try:
+            with WithoutGpu():
+                code = self._run.code
+                return building.evaluated(
+                    self._script, self._known, code, prefers_record=prefers_record
+                )
+        finally:
+            self._is_evaluating = False
+
+    def _offer(self, candidate: Candidate) -> None:
+        """Read a model, and end with it unless it has another head count than it should."""
+        # A new thread is free of the script's autocast, no_grad and default device.
+        with self._proving(), ThreadPoolExecutor(1) as thread:
+            draft, config = thread.submit(self._read_first, candidate).result()
+        # This sentence is published with the model, so it names no folder.
+        how = f"ran {self._script.file.name} {re.sub(FOLDERS, '', candidate.how)}"
+        defaults = {} if self._script.expression else self._run.arguments.defaults
+        found = Found(draft, config, how, self._doubts(candidate, draft), defaults)
+        if self._known.n_head in (None, draft.n_head):
+            self._finish(found)
+        self._with_other_heads.append(found)
+        self._run.journal.skip(f"a model that fits but has {draft.n_head} heads was passed over")
+
+    def _read_first(self, candidate: Candidate) -> tuple[Draft, dict[Any, Any]]:
+        """Read the first module that can be run. A wrapper for training may return only a loss."""
+        errors, seen = [], candidate.call
+        for module in candidate.modules:
+            given = (seen.args, seen.kwargs) if seen and seen.module is module else ((), {})
+            for call in ways_to_call(*given):
+                try:
+                    return self._read(module, call)
+                except UsageError as error:
+                    errors.append(error)
+        raise errors[0]
+
+    def _doubts(self, candidate: Candidate, draft: Draft) -> list[str]:
+        """List the reasons why the script may have had another head count when it trained."""
+        run, expression, n_head = self._run, self._script.expression, draft.n_head or 0
+        if expression and states_head_count(expression, n_head):
+            return []
+        rivals, model = Rivals(run.code.trees, n_head, draft.sizes.n_embd), candidate.modules[0]
+        is_device_known = self._script.device == self._known.saved_from != "cpu"
+        doubts = [*run.journal.doubts, *filter(None, [candidate.doubt])]
+        doubts += [
+            *run.arguments.doubts(n_head),
+            *rivals.by_machine(is_device_known=is_device_known),
+        ]
+        if expression:
+            doubts += [] if candidate.is_trained else rivals.by_main_guard(run.names["__file__"])
+        elif candidate.is_trained:
+            built_at = self._modules.built_at(model)
+            doubts += rivals.by_later_models(type(model).__name__, built_at, candidate.running)
+        elif candidate.running and rivals.is_under_main_guard(candidate.running[-1]):
+            doubts.append(f"{candidate.running[0]} tries the model out, and nothing trains it")
+        return list(dict.fromkeys(doubts))
+
+    def _on_time_limit(self, *details: object) -> None:
+        place, limit = self._run.code.place(), self._script.time_limit
+        self._run.ending = f"until the time limit, at {place}"
+        what = f"{place} was still running after {limit} seconds"
+        self._run.journal.skip(what, could_change_settings=True)
+        self._run.journal.failures.insert(0, (what, "If it needs longer, raise --time-limit."))
+        self._conclude()
+
+    def _set_clock(self, seconds: float | None) -> float:
+        """Give the script so many more seconds, or pause its clock. Return what it had left."""
+        end_after(PROOF_SECONDS if seconds is None else seconds + GRACE_SECONDS)
+        if not hasattr(signal, "setitimer"):
+            return self._script.time_limit
+        return signal.setitimer(signal.ITIMER_REAL, 0 if self._is_over else seconds or 0)[0]
+
+    @contextmanager
+    def _proving(self) -> Iterator[None]:
+        left, self._run.stand_ins.is_strict = self._set_clock(None), True
+        with self._modules.looking_away():
+            yield
+        self._run.stand_ins.is_strict = False
+        self._set_clock(left or self._script.time_limit)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """End with any error of ours, which must not reach the script's handlers."""
+        try:
+            yield
+        except Exception as error:
+            self._finish(error)
+
+
+class _NotYetError(Exception):
+    """The expression needs something that the script has not made yet."""
+
+
+def _is_costly(module: nn.Module, call: ModuleCall) -> bool:
+    given = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, Tensor)]
+    ids = given[0].shape[:2].numel() if given else 0
+    return ids * sum(weight.numel() for weight in module.parameters()) > COSTLY

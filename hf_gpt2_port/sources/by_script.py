@@ -1,0 +1,117 @@
+"""Run the user's script in a child process, and again if other circumstances could help."""
+
+import re
+import signal
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import cloudpickle
+
+from hf_gpt2_port.containers.torch_writing import save_torch
+from hf_gpt2_port.errors import NEED_LESS, OutOfMemoryError, UsageError
+from hf_gpt2_port.formats.toolkit.source import Source
+from hf_gpt2_port.live.guard.child import Child, started
+from hf_gpt2_port.live.script.script import Known, Script
+from hf_gpt2_port.options import DEFAULT_TIME_LIMIT, PathLike, ReadOptions, parse_model
+from hf_gpt2_port.plumbing.paths import user_path
+from hf_gpt2_port.sources import handover
+from hf_gpt2_port.sources.handover import Answer, Job
+
+MOST_RUNS = 3
+ABOUT_DEVICES = re.compile(r"cuda|gpu|mps", re.IGNORECASE)
+
+
+def run_script(source: Source, model: PathLike, known: Known, options: ReadOptions) -> Answer:
+    """Return the best answer that the script gives. `options` are those for reading its module."""
+    script = _named_script(source, model, known)
+    answers: dict[int, Answer] = {}
+    scripts = [script]
+    for number, script in enumerate(scripts):
+        answers[number] = answer = _run(source, script, known, options)
+        if not _is_settled(answer, known) and len(scripts) < MOST_RUNS:
+            scripts += [s for s in _variations(script, answer, known) if s not in scripts][:1]
+    best = max(answers.values(), key=lambda answer: _merit(answer, known))
+    if best.error:
+        raise best.error
+    return best
+
+
+def _named_script(source: Source, model: PathLike, known: Known) -> Script:
+    name, expression = parse_model(model)
+    path, options = user_path(name), source.options
+    if not path.is_file():
+        raise UsageError(f"{path} is not a file. Pass --model the script that trained the model.")
+    file = source.files.use(path).resolve()
+    folder = file.parent if file.suffix.lower() == ".ipynb" else Path.cwd()
+    arguments = [str(each) for each in options.get("script_args") or ()]
+    limit = options.get("time_limit") or DEFAULT_TIME_LIMIT
+    return Script(file, expression, arguments, limit, folder, known.saved_from)
+
+
+def _run(source: Source, script: Script, known: Known, options: ReadOptions) -> Answer:
+    exchange = Path(tempfile.mkdtemp(dir=source.files.scratch)).resolve()
+    files = [path.absolute() for path in source.files.paths if path.resolve() != script.file]
+    job = Job(script, known, options, exchange, files, bool(source.options.get("allow_network")))
+    try:
+        pickled = cloudpickle.dumps(job)  # unlike pickle, it can send the lambda in call=
+    except Exception as error:
+        advice = "Build the module yourself, and pass that as model=."
+        raise UsageError(f"call= cannot be sent to another process ({error}).", advice) from error
+    with started("hf_gpt2_port.sources.script_child") as child:
+        save_torch(source.renamed, exchange / handover.WEIGHTS)
+        status = child.run(pickled)
+        (exchange / handover.WEIGHTS).unlink()
+        if status or not (exchange / handover.ANSWER).is_file():
+            raise _ended_early(script, status, child)
+    return handover.read_answer(exchange / handover.ANSWER)
+
+
+def _ended_early(script: Script, status: int, child: Child) -> Exception:
+    """Make the error for a child that left no answer."""
+    name, errors = script.file.name, child.errors
+    if "Timeout (" in errors:
+        line = re.search(rf'{re.escape(name)}(, cell \d+)?", line (\d+)', errors)
+        place = f"{name}{line[1] or ''}, line {line[2]}" if line else name
+        return UsageError(
+            f"{place} ran past its time limit. If it needs longer, raise --time-limit."
+        )
+    if status == -getattr(signal, "SIGKILL", 9):
+        return OutOfMemoryError(
+            f"The system ended {name}, as it does when memory runs out.", NEED_LESS
+        )
+    if status >= 0 and "Traceback (most recent call last)" in errors:
+        return RuntimeError(f"The process that ran {name} failed. Please report this.\n{errors}")
+    last = errors.strip().rpartition("\n")[2][:200]
+    finding = f"{name} ended its process, with status {status}, before it reached the model."
+    return UsageError(f"{finding} {last}".strip(), "Check that it runs with Python itself.")
+
+
+def _is_settled(answer: Answer, known: Known) -> bool:
+    if answer.draft is None or answer.has_failed:
+        return False
+    return answer.draft.n_head == known.n_head if known.n_head else not answer.doubts
+
+
+def _merit(answer: Answer, known: Known) -> tuple[bool, ...]:
+    has_model = answer.draft is not None
+    has_its_heads = answer.draft is not None and known.n_head in (None, answer.draft.n_head)
+    found_its_files = not answer.missed_paths
+    return has_its_heads, has_model, not answer.doubts, not answer.has_failed, found_its_files
+
+
+def _variations(script: Script, answer: Answer, known: Known) -> Iterator[Script]:
+    """Yield the other circumstances that an unsettled run points to."""
+    for folder in script.own_folders:
+        places = (folder / path for path in answer.missed_paths)
+        if folder != script.folder and any(map(Path.exists, places)):
+            yield replace(script, folder=folder)
+    has_other_heads = answer.draft is not None and known.n_head not in (None, answer.draft.n_head)
+    if answer.is_out_of_order and (has_other_heads or answer.has_failed or answer.error):
+        yield replace(script, follows_counts=True)
+    if answer.asked_for_device and script.device != "cpu":
+        if has_other_heads or answer.has_failed or answer.error:
+            yield replace(script, device="cpu")
+    elif answer.asked_for_device and (has_other_heads or ABOUT_DEVICES.search(str(answer.error))):
+        yield replace(script, device="cuda")
