@@ -17,7 +17,7 @@ from hf_gpt2_port.live.script.script import Known, Script
 from hf_gpt2_port.options import DEFAULT_TIME_LIMIT, PathLike, ReadOptions, parse_model
 from hf_gpt2_port.plumbing.paths import user_path
 from hf_gpt2_port.sources import handover
-from hf_gpt2_port.sources.handover import Answer, Job
+from hf_gpt2_port.sources.handover import Answer, Job, Weights
 
 MOST_RUNS = 3
 ABOUT_DEVICES = re.compile(r"cuda|gpu|mps", re.IGNORECASE)
@@ -25,14 +25,17 @@ ABOUT_DEVICES = re.compile(r"cuda|gpu|mps", re.IGNORECASE)
 
 def run_script(source: Source, model: PathLike, known: Known, options: ReadOptions) -> Answer:
     """Return the best answer that the script gives. `options` are those for reading its module."""
-    script = _named_script(source, model, known)
-    answers: dict[int, Answer] = {}
-    scripts = [script]
-    for number, script in enumerate(scripts):
-        answers[number] = answer = _run(source, script, known, options)
+    files = [path.absolute() for path in source.files.paths]
+    scripts, answers = [_named_script(source, model, known)], list[Answer]()
+    weights, allow_network = _weights(source), bool(source.options.get("allow_network"))
+    for script in scripts:
+        exchange = Path(tempfile.mkdtemp(dir=source.files.scratch)).resolve()
+        answer = _run(Job(script, known, options, exchange, weights, files, allow_network))
+        # Of equals the first counts, unless it ran in a folder that lacked the script's files.
+        answers.insert(len(answers) if script.folder == scripts[0].folder else 0, answer)
         if not _is_settled(answer, known) and len(scripts) < MOST_RUNS:
             scripts += [s for s in _variations(script, answer, known) if s not in scripts][:1]
-    best = max(answers.values(), key=lambda answer: _merit(answer, known))
+    best = max(answers, key=lambda answer: _merit(answer, known))
     if best.error:
         raise best.error
     return best
@@ -50,22 +53,27 @@ def _named_script(source: Source, model: PathLike, known: Known) -> Script:
     return Script(file, expression, arguments, limit, folder, known.saved_from)
 
 
-def _run(source: Source, script: Script, known: Known, options: ReadOptions) -> Answer:
-    exchange = Path(tempfile.mkdtemp(dir=source.files.scratch)).resolve()
-    files = [path.absolute() for path in source.files.paths if path.resolve() != script.file]
-    job = Job(script, known, options, exchange, files, bool(source.options.get("allow_network")))
+def _weights(source: Source) -> Weights:
+    """Name the checkpoint's file. One that is only in memory is written to a file first."""
+    keys = {name: key for key, name in source.names.items() if name}
+    if source.path:
+        return Weights(source.path.absolute(), source.options.get("weights"), keys)
+    file = Path(tempfile.mkdtemp(dir=source.files.scratch), "weights.pt").absolute()
+    save_torch({"state_dict": source.state.tensors}, file)
+    return Weights(file, None, keys)
+
+
+def _run(job: Job) -> Answer:
     try:
         pickled = cloudpickle.dumps(job)  # unlike pickle, it can send the lambda in call=
     except Exception as error:
         advice = "Build the module yourself, and pass that as model=."
         raise UsageError(f"call= cannot be sent to another process ({error}).", advice) from error
     with started("hf_gpt2_port.sources.script_child") as child:
-        save_torch(source.renamed, exchange / handover.WEIGHTS)
         status = child.run(pickled)
-        (exchange / handover.WEIGHTS).unlink()
-        if status or not (exchange / handover.ANSWER).is_file():
-            raise _ended_early(script, status, child)
-    return handover.read_answer(exchange / handover.ANSWER)
+        if status or not (job.exchange / handover.ANSWER).is_file():
+            raise _ended_early(job.script, status, child)
+    return handover.read_answer(job.exchange / handover.ANSWER)
 
 
 def _ended_early(script: Script, status: int, child: Child) -> Exception:
@@ -97,8 +105,7 @@ def _is_settled(answer: Answer, known: Known) -> bool:
 def _merit(answer: Answer, known: Known) -> tuple[bool, ...]:
     has_model = answer.draft is not None
     has_its_heads = answer.draft is not None and known.n_head in (None, answer.draft.n_head)
-    found_its_files = not answer.missed_paths
-    return has_its_heads, has_model, not answer.doubts, not answer.has_failed, found_its_files
+    return has_its_heads, has_model, not answer.doubts, not answer.has_failed
 
 
 def _variations(script: Script, answer: Answer, known: Known) -> Iterator[Script]:

@@ -9,30 +9,47 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hf_gpt2_port import errors
+from hf_gpt2_port.containers.opening import open_weights
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.containers.torch_file import read_zip
 from hf_gpt2_port.live.script.journal import Journal
 from hf_gpt2_port.live.script.script import Known, Script
 from hf_gpt2_port.model.checkpoint import Draft, Notes, Proof, Sample, Settings
+from hf_gpt2_port.model.tensors import Tensors
 from hf_gpt2_port.options import ReadOptions
 
 if TYPE_CHECKING:
     from hf_gpt2_port.live.script.searching import Found
 
-WEIGHTS, ANSWER = "weights.pt", "answer.pt"
+ANSWER = "answer.pt"
 # The parent attaches these afterwards, from the checkpoint.
 ATTACHED_LATER = ("vocabulary", "training")
 ERRORS = (errors.UsageError, errors.MissingSettingError, errors.OutOfMemoryError)
 
 
 @dataclass(frozen=True)
+class Weights:
+    """Where the child finds the checkpoint's tensors."""
+
+    file: Path
+    choice: str | None  # among several models in the file
+    keys: dict[str, str]  # for each tensor's name, its key in the file
+
+    def open(self, scratch: Path) -> Tensors:
+        """Map the tensors."""
+        stored = open_weights(self.file, SourceFiles(scratch), self.choice).tensors
+        return {name: stored[key] for name, key in self.keys.items()}
+
+
+@dataclass(frozen=True)
 class Job:
-    """What the child is to do. The checkpoint's tensors are in the folder `exchange`."""
+    """What the child is to do. It writes its answer to the folder `exchange`."""
 
     script: Script
     known: Known
     options: ReadOptions
     exchange: Path
+    weights: Weights
     checkpoint_files: list[Path]
     allow_network: bool
 
@@ -73,17 +90,12 @@ def error_as_data(error: errors.PortError, journal: Journal, as_typed: Callable[
 
 def read_answer(path: Path) -> Answer:
     """Read what either of those has made."""
-    data = read_tree(path)
+    data = read_zip(path, SourceFiles(path.parent)).tree
     if "draft" in data:
         return Answer(**data | {"draft": _draft_from_data(data["draft"])})
     name, message = data.pop("error")
     kind = next((each for each in ERRORS if each.__name__ == name), errors.CheckpointError)
     return Answer(None, error=kind(message), **data)
-
-
-def read_tree(path: Path) -> Any:
-    """Map a file that one process has written for the other with save_torch."""
-    return read_zip(path, SourceFiles(path.parent)).tree
 
 
 def _draft_as_data(draft: Draft) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from hf_gpt2_port.live.script.journal import Journal
 from hf_gpt2_port.live.script.searching import Found, Search
 from hf_gpt2_port.live.script.unpickling import refuse_checkpoints_code
 from hf_gpt2_port.model.checkpoint import Draft
+from hf_gpt2_port.plumbing.memory import reusing_memory
 from hf_gpt2_port.sources import handover
 from hf_gpt2_port.sources.by_running import read_into_module
 
@@ -24,7 +25,7 @@ from hf_gpt2_port.sources.by_running import read_into_module
 def work(job: handover.Job, workspace: Path) -> NoReturn:
     """Find the model, and write what it computes, or why it cannot be read."""
     script, known, journal = job.script, job.known, Journal()
-    here, stored = Path.cwd(), handover.read_tree(job.exchange / handover.WEIGHTS)
+    here, stored = Path.cwd(), job.weights.open(workspace)
     guard = confine(workspace, job.exchange, script.own_folders, allow_network=job.allow_network)
 
     def as_typed(text: str) -> str:
@@ -34,7 +35,7 @@ def work(job: handover.Job, workspace: Path) -> NoReturn:
 
     def read(module: nn.Module, call: Call | None) -> tuple[Draft, dict[Any, Any]]:
         options: Any = {**job.options, "call": job.options.get("call") or call}
-        with torch.no_grad():
+        with torch.no_grad(), reusing_memory():
             return read_into_module(module, stored, known.origin, options, workspace)
 
     def finish(result: Found | BaseException) -> NoReturn:

@@ -35,6 +35,7 @@ UNKNOWABLE = {
     "variable": ("CONFIG['heads'] = int(os.getenv('N_HEAD', 2))", "variable N_HEAD"),
     "argv": ("for word in sys.argv[1:]:\n    exec(word)", "reads the script's arguments"),
     "argv-length": ("n = int(sys.argv[1]) if len(sys.argv) > 1 else 4", "another machine"),
+    "decorator": ("import gin\n@gin.configurable\ndef start():\n    pass\nstart()", "calls gin"),
     "two-gpus": (f"if torch.cuda.device_count() > 1:\n    {FOUR}", "another machine"),
 }
 
@@ -85,6 +86,7 @@ NO_DOUBT = {
     "demo-first": ["Tiny()(torch.tensor([[1, 2]]))", FOUR, TRAINING],
     "batch-size": [FOUR, "batch_size = 8 if torch.cuda.is_available() else 2", TRAINING],
     "literals": [FOUR, "import logs\nlogs.start(name='a', config={'n_head': 4})", TRAINING],
+    "unused-function": [FOUR, "import web\n@web.get('/')\ndef page():\n    pass", TRAINING],
     "built-again": [TRAINING.replace("Tiny()", "Tiny(4)"), "best = Tiny(4)"],
     "only-called": [FOUR, "Tiny()(torch.tensor([[1, 2]]))"],
 }
@@ -93,6 +95,20 @@ NO_DOUBT = {
 @pytest.mark.parametrize("parts", NO_DOUBT.values(), ids=NO_DOUBT)
 def test_no_question(parts, model):
     converts(model, script(SETTINGS.replace('{"heads": 2}', "dict(heads=int('2'))"), MODEL, *parts))
+
+
+def test_an_argument_of_another_parser(model):
+    command = """
+        import click
+        @click.command()
+        @click.option("--heads", default=2)
+        def main(heads):
+            train(Tiny(heads))
+        main()
+    """
+    given = script(SETTINGS, MODEL, command)
+    assert "argument heads was left at its default" in asks(model, given)
+    converts(model, given, script_args=["--heads=4"])
 
 
 def test_a_checkpoint_from_a_gpu_takes_the_scripts_gpu_branch(model):

@@ -4,6 +4,7 @@ import re
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any, NoReturn
 
 from hf_gpt2_port.live.script.journal import Journal
@@ -11,7 +12,9 @@ from hf_gpt2_port.live.script.names import is_head_count, may_be_head_count
 from hf_gpt2_port.live.script.own_code import OwnCode, stack
 
 # Libraries other than argparse that read the command line for a script.
-PARSERS = {"click", "typer", "fire", "tyro", "absl", "docopt", "omegaconf", "sacred"}
+PARSERS = {"tyro", "absl", "docopt", "omegaconf", "sacred"}
+# These pass the arguments to a function, whose parameters then show what can be passed.
+CALLERS = {"click", "typer", "fire"}
 
 
 class BadArguments(SystemExit):
@@ -63,11 +66,16 @@ class Arguments:
             is_count = type(value) is int and value == n_head and may_be_head_count(flag)
             if is_count or is_head_count(flag):
                 yield f"the script's argument {flag} was left at its default, {value}"
+        for frame in self._code.frames():
+            names = frame.f_code.co_varnames[: frame.f_code.co_argcount]
+            if frame.f_back and _package(frame.f_back) in CALLERS:
+                for name in filter(is_head_count, names):
+                    yield f"the script's argument {name} was left at its default"
         if self._reader and not self.parsed:
             yield f"{self._reader} reads the script's arguments, and none of them is a head count"
 
     def _note_reader(self) -> None:
-        names = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in stack())
+        names = map(_package, stack())
         is_parser = next((name for name in names if name != "hf_gpt2_port"), "") in PARSERS
         if is_parser or self._code.is_calling():
             self._reader = self._reader or self._code.place()
@@ -86,6 +94,10 @@ class Arguments:
             else:
                 self.defaults[flag] = value
         self.parsed |= getattr(namespace, "__dict__", {})
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _key(flag: str) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hf_gpt2_port.live.precision import OnCpu
 from hf_gpt2_port.live.script.journal import Journal
 from hf_gpt2_port.live.script.own_code import OwnCode
+from hf_gpt2_port.model.reference import CPU
 
 MEMORY = 16 * 2**30
 # What the script's own calls of torch.cuda return. Libraries still learn that there is no GPU.
@@ -34,6 +35,8 @@ class WithoutGpu(OnCpu):
     ) -> Any:
         if func is Tensor.pin_memory:
             return args[0]
+        if func is torch.device and args and isinstance(args[0], int):  # a GPU, by its number
+            return CPU
         rest = {key: value for key, value in (kwargs or {}).items() if key != "pin_memory"}
         return super().__torch_function__(func, types, args, rest)
 
@@ -50,7 +53,10 @@ def pretend(device: str, code: OwnCode, journal: Journal) -> None:
     answer(code, torch.cuda, "device_count", int(device == "cuda"), note_question)
     answer(code, torch.backends.mps, "is_available", device == "mps", note_question)
     answer(code, torch, "set_default_device", None)
-    load = torch.load
+    load, move = torch.load, nn.Module.to
+
+    def moved(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return move(module, *(CPU if type(each) is int else each for each in args), **kwargs)
 
     @wraps(load)
     def load_on_cpu(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -60,6 +66,7 @@ def pretend(device: str, code: OwnCode, journal: Journal) -> None:
         return uncompiled if model is None else model
 
     torch.load, torch.compile = load_on_cpu, uncompiled
+    nn.Module.to = moved  # type: ignore[method-assign]
     nn.Module.compile = lambda *args, **options: None  # type: ignore[method-assign]
 
 

@@ -10,6 +10,7 @@ import inspect
 import os
 import traceback
 from collections.abc import Iterator
+from functools import partial, wraps
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -61,12 +62,14 @@ class StandIns:
         """Note a call that was not made, and return what it is taken to give."""
         if self.is_strict:
             _need(package)
+        what = f"{self._code.place()} calls {package}, which is not installed"
+        doubt = partial(self._journal.skip, what, could_change_settings=True)
+        decorated = values[0] if len(values) == 1 and self._code.defines(values[0]) else None
+        if inspect.isfunction(decorated):  # its missing decorator matters only once it is called
+            return wraps(decorated)(lambda *args, **kwargs: doubt() or decorated(*args, **kwargs))
         if not self._are_unchangeable(values):
-            what = f"{self._code.place()} calls {package}, which is not installed"
-            self._journal.skip(what, could_change_settings=True)
-        is_decorating = len(values) == 1 and self._code.defines(values[0])
-        is_code = is_decorating and (inspect.isfunction(values[0]) or inspect.isclass(values[0]))
-        return values[0] if is_code else stand_in
+            doubt()
+        return decorated if inspect.isclass(decorated) else stand_in
 
     def unpacked_length(self) -> int | None:
         """Count the names in a running line such as `figure, axes = plt.subplots()`."""

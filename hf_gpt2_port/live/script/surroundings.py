@@ -80,7 +80,7 @@ def note_refusals(guard: Guard, code: OwnCode, journal: Journal) -> None:
 
     def note(error: RefusedError) -> None:
         if isinstance(error, NoNetworkError):
-            journal.skip(f"{code.place()} was refused the network", could_change_settings=True)
+            journal.skip(f"{code.place()} needs the network", could_change_settings=True)
         elif isinstance(error, NoProgramsError) and code.is_calling("subprocess", "os"):
             matters = could_change_settings(error.command)
             journal.skip(f"{code.place()} could not start a program", could_change_settings=matters)
