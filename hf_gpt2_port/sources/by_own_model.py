@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from hf_gpt2_port.errors import UsageError, ask, some
+from hf_gpt2_port.errors import UsageError, ask
 from hf_gpt2_port.formats.toolkit.format import Format
 from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.model.checkpoint import Draft
@@ -20,7 +20,7 @@ from hf_gpt2_port.sources.unseen_settings import asking_about_activation, with_h
 
 # The options that bear on reading a module. Those that choose and rename tensors are spent by then.
 FOR_THE_MODULE = ("call", "context", "format", "activation", "lora_scale")
-MOST_SKIPPED = 6
+MOST_SKIPPED = 10
 
 
 def read_into_model(source: Source, model: PathLike | nn.Module, trainer: Format | None) -> Draft:
@@ -60,6 +60,7 @@ def _from_a_copy(source: Source, model: nn.Module, options: Any) -> Answer:
 
 
 def _skipped(answer: Answer) -> list[str]:
-    lines = [f"in the script: {each}" for each in answer.skipped[:MOST_SKIPPED]]
-    places = [each.partition(": ")[0] for each in answer.skipped[MOST_SKIPPED:]]
-    return lines + ([f"in the script, also skipped: {some(places, 4)}"] if places else [])
+    lines = [f"- {each}" for each in answer.skipped[:MOST_SKIPPED]]
+    more = len(answer.skipped) - len(lines)
+    lines += [f"- and {more} more"] if more else []
+    return ["in the script, this was skipped or changed:", *lines] if lines else []

@@ -20,7 +20,8 @@ from hf_gpt2_port.sources import handover
 from hf_gpt2_port.sources.handover import Answer, Job, Weights
 
 MOST_RUNS = 3
-ABOUT_DEVICES = re.compile(r"cuda|gpu|mps", re.IGNORECASE)
+# What an error holds if the script insists on a GPU.
+ABOUT_DEVICES = re.compile(r"cuda|gpu|AssertionError|SystemExit|exited", re.IGNORECASE)
 
 
 def run_script(source: Source, model: PathLike, known: Known, options: ReadOptions) -> Answer:
@@ -50,7 +51,7 @@ def _named_script(source: Source, model: PathLike, known: Known) -> Script:
     folder = file.parent if file.suffix.lower() == ".ipynb" else Path.cwd()
     arguments = [str(each) for each in options.get("script_args") or ()]
     limit = options.get("time_limit") or DEFAULT_TIME_LIMIT
-    return Script(file, expression, arguments, limit, folder, known.saved_from)
+    return Script(file, expression, arguments, limit, Path.cwd(), folder, known.saved_from)
 
 
 def _weights(source: Source) -> Weights:

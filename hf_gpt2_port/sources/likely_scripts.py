@@ -27,11 +27,13 @@ def suggested_model(weights: Path | None, keys: Collection[str], usual: str | No
     names = {name for name in names if not TORCHS_OWN.fullmatch(name)}
     file, colon, expression = (usual or "").partition(":")
     for folder in _folders(weights):
-        if file and (folder / file).is_file():
+        texts = dict(code_files(folder))
+        defined = re.findall(r"(?m)^(?:class |def )?(\w+) *[(:=]", texts.get(folder / file, ""))
+        if defined and set(re.findall(r"(\w+)\(", expression)) <= set(defined):
             return _flag(folder / file, colon + expression)
-        if found := _likeliest(dict(code_files(folder)), names, weights):
+        if found := _likeliest(texts, names, weights):
             return _flag(found)
-    return f"--model {shlex.quote(usual)}" if usual else ANY_MODEL
+    return ANY_MODEL
 
 
 def _flag(file: Path, expression: str = "") -> str:

@@ -42,6 +42,7 @@ HARM = {
     "logging": "import logging; logging.basicConfig(filename='out/log.txt', filemode='w')",
     "numpy": "import numpy; numpy.savez('out/log', a=[1])",
     "pickle": "import pickle; pickle.dump(chars, open('out/log.txt', 'wb'))",
+    "threads": "import multiprocessing.pool as p; p.ThreadPool(1).map(os.remove, [__file__])",
     "checkpoint": "torch.save({}, 'out/model.pth')",
     "sentencepiece": """
         import sentencepiece
@@ -145,12 +146,21 @@ WAYS_TO_TRAIN = {
                 return (self.net(ids)[0] - wanted).sum()
         Learner()(torch.tensor([[1, 2]]), 0).backward()
     """,
+    "gpu-only": in_main("if not torch.cuda.is_available():\n    sys.exit()", TRAINING),
+    "lightning": """
+        class Trainer:
+            __module__ = 'lightning.pytorch'
+            def __init__(self, accelerator, devices):
+                assert (accelerator, devices) == ('cpu', 1)
+        Trainer(accelerator='gpu', devices=8)
+        train(Tiny())
+    """,
     "trainer": """
         from transformers import Trainer, TrainingArguments
         class Mine(Trainer):
             def compute_loss(self, model, inputs, **rest):
                 return model(inputs['ids'])[0].sum()
-        options = TrainingArguments('run', max_steps=10**6, report_to=[])
+        options = TrainingArguments('run', max_steps=10**6, report_to=[], bf16=True)
         Mine(Tiny(), options, train_dataset=[{'ids': [1, 2]}] * 8).train()
     """,
 }
@@ -354,7 +364,7 @@ def test_the_time_limit_holds_for_code_that_python_cannot_interrupt(model):
     ("code", "words"),
     [
         ("open('data/train.bin')", "line 34: FileNotFoundError: [Errno 2] No such file"),
-        ("print('No data.'); sys.exit(1)", 'line 34: SystemExit, after "No data."'),
+        ("print('No data.'); sys.exit(1)", "line 34: SystemExit (No data)"),
         ("import subprocess; subprocess.run(['make'])", "line 34 starts another program"),
         ("os._exit(3)", "train.py ended its process, with status 3"),
     ],
@@ -371,19 +381,19 @@ def test_modules_that_do_not_fit_are_listed(model):
 
 
 def test_a_file_in_a_package_finds_its_neighbours_and_its_data(model):
-    script("HEADS = 4", name="code/sizes.py")
-    Path("input.txt").rename("code/input.txt")
+    script("HEADS = 4", name="mine/sizes.py")
+    script("OWN = True", name="mine/tokenizers.py")
+    Path("input.txt").rename("mine/input.txt")
     start = """
         from __future__ import annotations
         import dataclasses
         from .sizes import HEADS
-        import sizes
+        from tokenizers import OWN
         @dataclasses.dataclass
         class Unused:
             field: Later
     """
-    parts = start, SETTINGS, "CONFIG['heads'] = HEADS", MODEL, TRAINING
-    Path("code").rename("mine")
+    parts = start, SETTINGS, "CONFIG['heads'] = OWN and HEADS", MODEL, TRAINING
     converts(model, script(*parts, name="mine/train.py"))
 
 

@@ -36,6 +36,7 @@ UNKNOWABLE = {
     "argv": ("for word in sys.argv[1:]:\n    exec(word)", "reads the script's arguments"),
     "argv-length": ("n = int(sys.argv[1]) if len(sys.argv) > 1 else 4", "another machine"),
     "decorator": ("import gin\n@gin.configurable\ndef start():\n    pass\nstart()", "calls gin"),
+    "drawn": ("import random\nCONFIG['heads'] = random.choice([2])", "draws the head count"),
     "two-gpus": (f"if torch.cuda.device_count() > 1:\n    {FOUR}", "another machine"),
 }
 
@@ -67,6 +68,7 @@ ANSWERABLE = {
     "argument": [ARGUMENTS.replace("required=True", "default=''"), TRAINING],
     "sweep": ["for count in (2, 4, 8):\n    train(Tiny(count))"],
     "second-run": ["train(Tiny())", FOUR, "train(Tiny())"],
+    "second-run-by-name": ["train(Tiny())", "H = 4", "train(Tiny(H))"],
     "second-run-in-main": [in_main("train(Tiny(2))\ntrain(Tiny(4))")],
     "never-called": [FOUR, "model = Tiny()"],
     "missing-data": [FOUR, "model = Tiny()\ndata = open('absent.bin')\ntrain(model, data)"],

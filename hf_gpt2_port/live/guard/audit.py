@@ -99,7 +99,7 @@ class Audit:
 
     def _listing(self, event: str, arguments: tuple[Any, ...]) -> None:
         # Every import lists the script's folder, and needs none of a crowd of data files.
-        is_import = sys._getframe(2).f_code.co_filename.startswith("<frozen importlib")
+        is_import = "importlib" in sys._getframe(2).f_globals.get("__name__", "")
         if not is_import and not isinstance(arguments[0], int):
             self._copy.reveal(os.fsdecode(arguments[0] or "."), with_entries=True)
 

@@ -20,6 +20,8 @@ CACHES = (
 )
 # With these, libraries go straight to their caches, instead of failing to connect again and again.
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+# The C library keeps the locks of multiprocessing here, and even a pool of threads needs them.
+SHARED_MEMORY = Path("/dev/shm")
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ def confine(
     _move_caches(copy, writable[0] / "tmp")
     os.environ.update({} if allow_network else OFFLINE)
     sys.dont_write_bytecode = True
-    landlock.restrict(writable, allow_network=allow_network)
+    has_project = any(folder.is_relative_to(SHARED_MEMORY) for folder in projects)
+    for_locks = [SHARED_MEMORY] if SHARED_MEMORY.is_dir() and not has_project else []
+    landlock.restrict([*writable, *for_locks], allow_network=allow_network)
     audit = Audit(copy, allow_network=allow_network)
     audit.install()
     Writers(copy).install()

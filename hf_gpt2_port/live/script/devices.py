@@ -56,7 +56,8 @@ def pretend(device: str, code: OwnCode, journal: Journal) -> None:
     load, move = torch.load, nn.Module.to
 
     def moved(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return move(module, *(CPU if type(each) is int else each for each in args), **kwargs)
+        places: list[Any] = [CPU if type(each) is int else each for each in args]
+        return move(module, *places, **kwargs)
 
     @wraps(load)
     def load_on_cpu(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +67,7 @@ def pretend(device: str, code: OwnCode, journal: Journal) -> None:
         return uncompiled if model is None else model
 
     torch.load, torch.compile = load_on_cpu, uncompiled
-    nn.Module.to = moved  # type: ignore[method-assign]
+    nn.Module.to = moved  # type: ignore[method-assign, assignment]
     nn.Module.compile = lambda *args, **options: None  # type: ignore[method-assign]
 
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from hf_gpt2_port.live.blame import last_place
 from hf_gpt2_port.live.guard.confining import Guard
 from hf_gpt2_port.live.script import devices, failures, one_process, surroundings
 from hf_gpt2_port.live.script.arguments import Arguments
@@ -24,6 +23,7 @@ from hf_gpt2_port.live.script.script import Known, Script
 from hf_gpt2_port.live.script.shell import Shell
 from hf_gpt2_port.live.script.stand_ins import StandIns
 from hf_gpt2_port.live.script.statements import Part, by_counts, disorder, read_parts
+from hf_gpt2_port.live.script.trainers import Trainers
 
 
 class Execution:
@@ -43,8 +43,8 @@ class Execution:
         self.parts = self._parts(file)
         self._pending = iter([(part, node) for part in self.parts for node in part.statements])
 
-        paths = HostedPaths(script.file.parent, copy)
-        code.rewriters += [self.loops, paths, one_process.TorchrunVariables()]
+        paths = HostedPaths(script.own_folders, copy)
+        code.rewriters += [self.loops, paths, one_process.TorchrunVariables(), Trainers()]
         self._shell = Shell(code, self.journal, paths.local, self._run_file)
         self._output = surroundings.without_terminal(self._on_input)
         self.names = self._new_main(file, guard)
@@ -69,7 +69,7 @@ class Execution:
                     exec(self.code.compile([statement], part.name), self.names)
                 except BaseException as error:
                     if isinstance(error, SystemExit) and not error.code:
-                        self.ending = f"until it exited at {last_place(error)}"
+                        self.ending = f"until it exited at {self.code.places_of(error)[-1]}"
                         return
                     self.note_failure(error, statement)
 
@@ -77,7 +77,7 @@ class Execution:
         """Note that a statement failed, and whether that could have changed a setting."""
         if isinstance(error, EOFError) and "reading a line" in str(error):
             return  # it is in the journal already
-        finding, advice = failures.explained(error, self._output.last_line)
+        finding, advice = failures.explained(error, self.code, self._output.last_line)
         if isinstance(error, FileNotFoundError) and isinstance(error.filename, str | Path):
             self.journal.missed_paths.append(str(error.filename))
         matters = failures.could_change_settings(statement, error, self.names, self.code)
@@ -109,6 +109,9 @@ class Execution:
         home, *others = self.script.own_folders
         later = [*others, above, *(folder / "src" for folder in (home, *others))]
         sys.path[:] = [str(file.parent), *sys.path, *(str(guard.copy.twin(f)) for f in later)]
+        for name in sys.modules.keys() - sys.stdlib_module_names:  # such as their own tokenizers.py
+            if "." not in name and (home / f"{name}.py").is_file():
+                del sys.modules[name]
         main = sys.modules["__main__"] = ModuleType("__main__")
         main.__file__, main.__package__ = str(file), ".".join(home.relative_to(above).parts)
         extras: dict[str, Any] = {"display": lambda *values, **options: None}

@@ -2,11 +2,9 @@
 
 import ast
 import re
-import traceback
 from typing import Any
 
 from hf_gpt2_port.errors import causes, first_line, is_out_of_memory
-from hf_gpt2_port.live.blame import described, last_place
 from hf_gpt2_port.live.guard.audit import NoNetworkError, NoProgramsError
 from hf_gpt2_port.live.script.arguments import BadArguments
 from hf_gpt2_port.live.script.own_code import OwnCode
@@ -30,16 +28,17 @@ SHOWING = {
 PLOTTING = ("matplotlib", "seaborn", "plotly", "IPython", "pprint")
 
 
-def explained(error: BaseException, last_printed: str) -> tuple[str, str]:
+def explained(error: BaseException, code: OwnCode, last_printed: str) -> tuple[str, str]:
     """Describe an error with its file and line, and return the next step too."""
-    chain, place = list(causes(error)), last_place(error)
+    chain, place = list(causes(error)), ["the script", *code.places_of(error)][-1]
+    described = ": ".join(filter(None, [place, type(error).__name__, first_line(error, 300)]))
     if any(map(is_out_of_memory, chain)):
         return f"{place} ran out of memory", "Pass the script a smaller batch or less data."
     if isinstance(error, BadArguments):
         return f"{place}: {error}", PASS_ARGUMENTS
     if isinstance(error, SystemExit):
         said = first_line(error) if isinstance(error.code, str) else last_printed
-        return f"{place}: SystemExit" + (f', after "{said}"' if said else ""), PASS_ARGUMENTS
+        return f"{place}: SystemExit" + (f" ({said.rstrip('.')})" if said else ""), PASS_ARGUMENTS
     if any(isinstance(e, NoNetworkError) or OFFLINE.search(str(e)) for e in chain):
         return f"{place} needs the network", "Pass --allow-network to let it download."
     if any(isinstance(e, NoProgramsError) for e in chain):
@@ -50,8 +49,10 @@ def explained(error: BaseException, last_printed: str) -> tuple[str, str]:
     if isinstance(error, ModuleNotFoundError):
         return f"{place} needs {error.name}, which is not installed", "Install it beside this tool."
     if isinstance(error, FileNotFoundError):
-        return described(error), "Put that file where the script looks for it."
-    return described(error), ""
+        return described.rstrip("."), "Put that file where the script looks for it."
+    return described.rstrip(
+        "."
+    ), "Correct that line, or name the model's class with FILE:EXPRESSION."
 
 
 def could_change_settings(
@@ -62,8 +63,7 @@ def could_change_settings(
     Only a few kinds are known not to: one that shows something, checks something, or imports names
     from a library, which are then missed wherever they are used.
     """
-    passed = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
-    if sum(file in code.trees for file in passed) > 1:
+    if len(code.places_of(error)) > 1:
         return True
     if isinstance(statement, ast.Import | ast.ImportFrom):
         return not isinstance(error, ImportError) or statement.names[0].name == "*"

@@ -54,8 +54,9 @@ class Loops(ast.NodeTransformer):
         return True
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        """Leave a forward pass as it is, since its loops go over layers."""
-        return node if node.name == "forward" else self.generic_visit(node)
+        """Leave alone a forward pass, whose loops go over layers, and what numba is to compile."""
+        is_compiled = any("jit" in ast.unparse(each) for each in node.decorator_list)
+        return node if node.name == "forward" or is_compiled else self.generic_visit(node)
 
     def visit_For(self, node: ast.For | ast.While) -> ast.AST:
         """Put the test at the start of the body. Until a round is counted, it costs no call."""

@@ -6,6 +6,7 @@ import ast
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from importlib.machinery import (
@@ -76,6 +77,13 @@ class OwnCode:
         """Name the file and the line of the user's that is running."""
         frame = next(iter(self.frames()), None)
         return f"{frame.f_code.co_filename}, line {frame.f_lineno}" if frame else "the script"
+
+    def places_of(self, error: BaseException) -> list[str]:
+        """Name each line of the user's that an error passed through, the innermost last."""
+        passed = (
+            (f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)
+        )
+        return [f"{file}, line {line}" for file, line in passed if file in self.trees]
 
     def is_calling(self, *through: str) -> bool:
         """Tell whether the user's code made this call, itself or `through` these modules."""

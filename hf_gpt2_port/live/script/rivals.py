@@ -17,10 +17,12 @@ from hf_gpt2_port.live.script.watching import Site
 
 WHICH_DEVICE = re.compile(r"cuda|gpu|mps|device", re.IGNORECASE)
 REST_OF_MACHINE = re.compile(
-    r"environ|getenv|argv|platform|colab|kaggle|exists|is_?file|count|mem|device_(name|cap|prop)",
+    r"environ|getenv|argv|platform|colab|kaggle|exists|is_?file|memory|mem_get|cpu_count"
+    r"|device_(count|name|cap|prop)",
     re.IGNORECASE,
 )
-LOOPS = (ast.For, ast.ListComp, ast.DictComp, ast.GeneratorExp)
+DRAWING = re.compile(r"suggest_|choice|random|randint")
+LOOPS = (ast.For, ast.While, ast.ListComp, ast.DictComp, ast.GeneratorExp)
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class Rivals:
                 place = f"{file}, line {getattr(node, 'lineno', 0)}"
                 if is_branch or is_choice:
                     yield f"{place} may choose another head count on another machine"
+                elif any(
+                    is_head_count(n) and DRAWING.search(ast.unparse(v)) for n, v in _bindings(node)
+                ):
+                    yield f"{place} draws the head count from several"
                 elif name := _unset_variable(node):
                     yield f"{place} reads the environment variable {name}, which is not set"
 
@@ -60,14 +66,16 @@ class Rivals:
             if any(spans(loop, site.line) for loop in loops):
                 yield f"{site} builds the model in a loop, so there may be several"
         builders = {name, *(site.function for site in built_at)} - {"main"}
-        for site in now:
-            for file, call in self._later_calls(site):
-                called = getattr(call.func, "id", None) or getattr(call.func, "attr", None)
-                if called in builders and (
-                    any(self._numbers(each) for each in call.args if isinstance(each, ast.Constant))
-                    or any(self._names_rival(tree) for tree in self._whole_file(file).values())
-                ):
-                    yield f"{file}, line {call.lineno} builds a later model, maybe another"
+        first = {
+            ast.unparse(node)
+            for site in built_at
+            for node in ast.walk(self.trees[site.file])
+            if isinstance(node, ast.Call) and spans(node, site.line)
+        }
+        for file, call in (later for site in now for later in self._later_calls(site)):
+            is_repeated = ast.unparse(call) in first
+            if _last_word(call.func) in builders and self._may_differ(file, call, is_repeated):
+                yield f"{file}, line {call.lineno} builds a later model, which may have other heads"
 
     def by_main_guard(self, file: str) -> Iterator[str]:
         """Yield a main guard that changes the count, in a file that training may have imported."""
@@ -112,9 +120,23 @@ class Rivals:
                     return True
         return False
 
-    def _names_rival(self, tree: ast.AST) -> bool:
-        found = (binding for node in ast.walk(tree) for binding in _bindings(node))
-        return any(is_head_count(name) and self._numbers(value) for name, value in found)
+    def _may_differ(self, file: str, call: ast.Call, is_repeated: bool) -> bool:
+        """Tell whether another count is written anywhere that a later call could take it from.
+
+        Scripts often repeat the very same call, to load their best checkpoint. Then only a change
+        in that file counts, and not a default in another.
+        """
+        if any(self._numbers(each) for each in call.args if isinstance(each, ast.Constant)):
+            return True
+        used = {each.id for each in call.args if isinstance(each, ast.Name)}
+        trees = self._whole_file(file) if is_repeated else self.trees
+        nodes = (node for tree in trees.values() for node in ast.walk(tree))
+        return any(
+            self._has_rival(name, value)
+            for node in nodes
+            for name, value in _bindings(node)
+            if is_head_count(name) or (name in used and isinstance(value, ast.Constant))
+        )
 
     def _has_rival(self, name: str, value: ast.AST) -> bool:
         numbers = self._numbers(value)
@@ -145,6 +167,10 @@ def _bindings(node: ast.AST) -> Iterable[tuple[str, ast.AST]]:
             return [(_last_word(target), value)]
         case ast.For(target, value):
             return [(_last_word(target), value)]
+        case ast.arguments(args=parameters, defaults=defaults):
+            return zip(
+                (each.arg for each in reversed(parameters)), reversed(defaults), strict=False
+            )
         case ast.keyword(str(name), value):
             return [(name, value)]
         case ast.Dict(keys, values):

@@ -16,22 +16,18 @@ class Script:
     expression: str | None
     arguments: list[str]
     time_limit: int
-    folder: Path  # the current one, while it runs
+    users_folder: Path  # the current one of the command
+    folder: Path  # the current one while it runs
     # What the script is told when it asks which device there is. It always gets the CPU.
     device: str = "cpu"
     # Whether a notebook's cells run in the order of their execution counts.
     follows_counts: bool = False
 
     @property
-    def is_notebook(self) -> bool:
-        """Whether the file is a Jupyter notebook."""
-        return self.file.suffix.lower() == ".ipynb"
-
-    @property
     def own_folders(self) -> list[Path]:
         """The folders from which its author may have started it."""
         home = self.file.parent
-        return list(dict.fromkeys([home, self.folder, project_folder(home) or home]))
+        return list(dict.fromkeys([home, self.users_folder, project_folder(home) or home]))
 
     def above_package(self, imported: set[str]) -> Path:
         """Return the folder above the file's package, given the top-level names that it imports.

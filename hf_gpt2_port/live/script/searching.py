@@ -108,15 +108,16 @@ class Search:
     def _on_call(self, call: ModuleCall) -> None:
         fitting = self._modules.fitting_around(call.module)
         if fitting and id(fitting[0]) not in self._tried:
-            is_trained = self._modules.is_trained(fitting[0])
-            if is_trained or id(fitting[0]) not in self._called:
+            # To wait for the training would take too long after a costly call.
+            is_final = self._modules.is_trained(fitting[0]) or _is_costly(fitting[0], call)
+            if is_final or id(fitting[0]) not in self._called:
                 running = sites(self._run.code)
                 place = next((s for s in running if s.function != "forward"), "its first batch")
                 candidate = Candidate(
                     fitting, f"until it called the model at {place}", call, running
                 )
                 self._called[id(fitting[0])] = candidate
-                if is_trained or _is_costly(fitting[0], call):
+                if is_final:
                     self._stop_at(replace(candidate, is_trained=True))
         if call.is_outermost and next(call.module.parameters(), None) is not None:
             self._get_past(call, fitting)

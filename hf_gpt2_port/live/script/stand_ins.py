@@ -8,17 +8,17 @@ import ast
 import builtins
 import inspect
 import os
-import traceback
 from collections.abc import Iterator
 from functools import partial, wraps
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 import numpy
-from torch import Tensor
+from torch import Tensor, nn
 
+from hf_gpt2_port.errors import first_line
 from hf_gpt2_port.live.script.journal import Journal
-from hf_gpt2_port.live.script.names import SETTINGS_STEM
+from hf_gpt2_port.live.script.names import SETTINGS_STEM, is_head_count
 from hf_gpt2_port.live.script.own_code import OwnCode, spans
 
 # A call cannot change a setting through any of these.
@@ -40,6 +40,7 @@ class StandIns:
 
     def __init__(self, code: OwnCode, journal: Journal) -> None:
         self._code, self._journal = code, journal
+        self._named: set[str] = set()  # in the journal
         self.is_strict = False  # set while the model runs for us, when doing nothing would be wrong
 
     def install(self) -> None:
@@ -83,8 +84,7 @@ class StandIns:
         return None
 
     def _may_stand_in(self, name: str, error: ImportError, *, is_star: bool) -> bool:
-        passed = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
-        if not self._code.is_calling() or any(file in self._code.trees for file in passed):
+        if not self._code.is_calling() or self._code.places_of(error):
             return False
         frame = next(iter(self._code.frames()), None)
         blocks = (
@@ -92,8 +92,12 @@ class StandIns:
         )
         is_expected = frame and any(spans(s, frame.f_lineno) for body in blocks for s in body)
         has_settings = is_star or bool(SETTINGS_STEM.search(name.partition(".")[0]))
-        if has_settings or not is_expected:
-            what = f"{self._code.place()} imports {error.name or name}, which is not installed"
+        package = error.name or name
+        if has_settings or not (is_expected or package in self._named):
+            self._named.add(package)
+            is_absent = isinstance(error, ModuleNotFoundError)
+            state = "is not installed" if is_absent else f"fails ({first_line(error)})"
+            what = f"{self._code.place()} imports {package}, which {state}"
             self._journal.skip(what, could_change_settings=has_settings)
         return not is_expected
 
@@ -193,4 +197,10 @@ def _need(package: str) -> NoReturn:
 def _is_unchangeable(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_unchangeable, islice(value, 100)))
+    if isinstance(value, type):  # such as the schema of a web page
+        names = [*vars(value), *inspect.get_annotations(value)]
+        has_settings = SETTINGS_STEM.search(value.__name__) or any(map(is_head_count, names))
+        return not has_settings and not issubclass(value, nn.Module)
+    if parts := get_args(value):
+        return all(map(_is_unchangeable, parts))
     return value is None or isinstance(value, (*UNCHANGEABLE, StandIn))

@@ -98,10 +98,10 @@ def _cells(path: Path, files: SourceFiles, journal: Journal) -> list[Part]:
 
 def _as_python(cell: str) -> str:
     """Spell a cell magic as the call that IPython makes of it, and unindent any other cell."""
-    code = AROUND_PYTHON.sub(r"\1", cell)
+    code = AROUND_PYTHON.sub(r"\1", cell.replace("\r\n", "\n"))
     if magic := re.fullmatch(r"\s*%%(\w+)([^\n]*)\n?(.*)", code, re.DOTALL):
         return f"get_ipython().run_cell_magic{magic[1], magic[2].strip(), magic[3]!r}"
-    indent = re.match(r"(?:[ \t]*\r?\n)*([ \t]*)", code)
+    indent = re.match(r"(?:[ \t]*\n)*([ \t]*)", code)
     return textwrap.dedent(re.sub(f"(?m)^{indent[1] if indent else ''}", "", code))
 
 

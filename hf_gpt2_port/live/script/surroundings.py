@@ -17,7 +17,12 @@ from hf_gpt2_port.live.script.own_code import OwnCode
 from hf_gpt2_port.live.script.shell import could_change_settings
 
 # Installed plotting and logging libraries then need no screen, no account and no other process.
-QUIET = {"MPLBACKEND": "Agg", "WANDB_MODE": "disabled", "TOKENIZERS_PARALLELISM": "false"}
+QUIET = {
+    "MPLBACKEND": "Agg",
+    "WANDB_MODE": "disabled",
+    "TOKENIZERS_PARALLELISM": "false",
+    "GIT_PYTHON_REFRESH": "quiet",
+}
 FILE_HELPERS = ("os", "genericpath", "posixpath", "ntpath", "pathlib", "codecs")
 
 
