@@ -61,11 +61,15 @@ def _time(setup: str, call: str, seconds: Any) -> None:
 
 
 def _peak(pid: int | None, is_running: Callable[[], bool]) -> int:
-    """Return a process's most MB, less pages mapped from a file, which the kernel can drop."""
+    """Return the most MB of a process and its children, less pages mapped from a file.
+
+    The kernel can drop those.
+    """
     peak = 0
     while is_running():
         with suppress(OSError):  # it has just ended
-            lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+            family = [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+            lines = "".join(Path(f"/proc/{n}/status").read_text() for n in family).splitlines()
             private = (line for line in lines if line.startswith(("RssAnon", "RssShmem")))
             peak = max(peak, sum(int(line.split()[1]) for line in private) // 1024)
         time.sleep(0.01)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import hf_gpt2_port
-from hf_gpt2_port.cli.parser import build_parser
+from hf_gpt2_port.cli.parser import build_parser, split_arguments
 from hf_gpt2_port.formats.registry import format_names
 from tests.support.cases import CASES, ROOT
 from tests.support.models import gpt2, gpt2_sized_tokenizer
@@ -48,7 +48,7 @@ def test_commands_in_the_docs_parse():
     commands = [
         shlex.split(line, comments=True)[1:] for line in lines if line.startswith("gpt2-port ")
     ]
-    assert {build_parser().parse_args(words).command for words in commands} == {
+    assert {build_parser().parse_args(split_arguments(words)[0]).command for words in commands} == {
         "convert",
         "inspect",
         "verify",

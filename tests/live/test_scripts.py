@@ -117,7 +117,7 @@ def test_a_change_after_training_does_not_count(expression, model):
 
 
 WAYS_TO_TRAIN = {
-    "forward": "while True:\n    Tiny().forward(torch.tensor([[1]]))[0].sum().backward()",
+    "forward": "m = Tiny()\nm.forward(torch.tensor([[1]]))[0].sum().backward()",
     "sample-first": "m = Tiny()\nwhile True:\n    m(torch.tensor([[1]]))\ntrain(m)",
     "compiled": "train(torch.compile(nn.DataParallel(Tiny().cuda())))",
     "autocast": "with torch.autocast('cpu', torch.bfloat16):\n    train(Tiny())",

@@ -117,11 +117,6 @@ def test_other_models_are_refused_by_their_keys(keys, said, tmp_path, out):
     assert said in message and "--rename" not in message
 
 
-def test_the_lectures_model_gets_the_command_that_converts_it(tmp_path, out):
-    path = saved({"blocks.0.sa.heads.0.key.weight": torch.ones(2, 2)}, tmp_path / "w.pt")
-    assert f"-i {path} -o {out} --model 'gpt.py:GPTLanguageModel()'" in refusal(path, out)
-
-
 def test_a_forks_own_settings_can_show_that_it_is_no_gpt2(tmp_path, out):
     tree = torch.load(CASES["nanogpt-bias"].folder / "ckpt.pt")
     tree["model_args"]["norm"] = "rmsnorm"

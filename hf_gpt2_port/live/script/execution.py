@@ -25,6 +25,8 @@ from hf_gpt2_port.live.script.stand_ins import StandIns
 from hf_gpt2_port.live.script.statements import Part, by_counts, disorder, read_parts
 from hf_gpt2_port.live.script.trainers import Trainers
 
+WHOLE = "to its end"
+
 
 class Execution:
     """One run of a script. Making it changes the whole process, so there can be only one."""
@@ -38,7 +40,7 @@ class Execution:
         self.arguments = Arguments(words, known.given_heads, code, self.journal)
         # Set by whoever knows: input that is asked for once the model is built changes nothing.
         self.is_model_built: Callable[[], bool] = lambda: False
-        self.ending = "to its end"
+        self.ending = WHOLE
         self.statement: ast.stmt | None = None  # the one that is running
         self.parts = self._parts(file)
         self._pending = iter([(part, node) for part in self.parts for node in part.statements])
@@ -84,6 +86,11 @@ class Execution:
         self.journal.skip(finding, could_change_settings=matters)
         if matters or isinstance(error, ImportError):
             self.journal.failures.append((finding, advice))
+
+    @property
+    def only_defines(self) -> bool:
+        """Whether the file ran to its end as a library does: with no failure and no arguments."""
+        return self.ending == WHOLE and not self.journal.failures and not self.arguments.parsed
 
     @property
     def _has_counts(self) -> bool:

@@ -34,7 +34,7 @@ COSTLY = 3 * 10**10
 # A library's own training loop cannot be ended early, so after this many calls it is left behind.
 MOST_CALLS = 500
 MOST_CANDIDATES = 4
-# Where the script failed, its classes' defaults are no guide. Only a real record of settings is.
+# A script may change its classes' defaults. In its place, only a real record of settings will do.
 LEAST_RECORDED = 3
 FOLDERS = r"(?<= at ).*[/\\]"
 PROOF_SECONDS, GRACE_SECONDS = 3600, 15
@@ -186,9 +186,8 @@ class Search:
             yield Candidate(group, f"{ran}, and took the model that it built", doubt=doubt)
         if was_trained:  # with other heads than the record's, which is for the user to settle
             return
-        is_script = self._run.journal.failures or any(
-            map(self._modules.is_trained, self._modules.outermost())
-        )
+        is_training = any(map(self._modules.is_trained, self._modules.outermost()))
+        is_script = is_training or not self._run.only_defines
         values = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in self._stored.values())
         least = LEAST_RECORDED if is_script else 0
         with WithoutGpu():
