@@ -1,6 +1,7 @@
 """The tests never leave this machine: the Hub is a server on loopback, and caches are temporary."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -26,6 +27,10 @@ os.environ |= {
     "OMP_NUM_THREADS": "1",  # the tests run side by side, on tiny models
     "TF_CPP_MIN_LOG_LEVEL": "3",
 }
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all of torch and transformers
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -60,6 +65,14 @@ def mirror(monkeypatch):
     monkeypatch.setattr("hf_gpt2_port.sources.transfer.PAUSES", (0, 0, 0, 0))
     yield server
     server.close()
+
+
+@pytest.fixture(autouse=True)
+def _outside_this_project(tmp_path_factory, monkeypatch):
+    """A refusal looks for the user's script in the current folder, and must not find our code."""
+    empty = tmp_path_factory.getbasetemp() / "current"
+    empty.mkdir(exist_ok=True)
+    monkeypatch.chdir(empty)
 
 
 @pytest.fixture(autouse=True)

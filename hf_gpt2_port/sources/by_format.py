@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from functools import partial, reduce
+from pathlib import Path
 
 from hf_gpt2_port.containers.contents import Opaque
 from hf_gpt2_port.containers.pickles import fields
@@ -38,7 +39,9 @@ RENAMED = (
 
 def read_by_format(source: Source) -> tuple[Draft, Source, Format]:
     """Choose the model and its format, and read it. The source is returned with that one model."""
-    suggestion = partial(suggested_model, source.path, list(source.state.tensors))
+    # A script in an archive is not a file that the user could name.
+    place = source.path and Path(source.files.as_given(str(source.path)))
+    suggestion = partial(suggested_model, place, list(source.state.tensors))
     source.files.fill_ins[ANY_MODEL] = suggestion
     format = detect(source)
     models = Models(source, format)

@@ -53,7 +53,9 @@ def _folders(weights: Path | None) -> list[Path]:
 
 def _likeliest(texts: dict[Path, str], names: set[str], weights: Path | None) -> Path | None:
     """Pick the script that trains a model with these tensors' names, or else the model's file."""
-    mentions = {file: names & set(re.findall(r"\w+", text)) for file, text in texts.items()}
+    mentions = {
+        file: {name for name in names if _has_word(text, name)} for file, text in texts.items()
+    }
     if len(set[str]().union(*mentions.values())) <= LEAST_SHARE_OF_NAMES * len(names):
         return None
 
@@ -72,3 +74,7 @@ def _likeliest(texts: dict[Path, str], names: set[str], weights: Path | None) ->
         return trains + 2 * len(reached) / len(names) + hints / 4, -len(file.parts)
 
     return max(texts, key=merit)
+
+
+def _has_word(text: str, word: str) -> bool:
+    return word in text and bool(re.search(rf"{word}(?<!\w{word})\b", text))

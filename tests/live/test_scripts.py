@@ -355,7 +355,7 @@ def test_the_time_limit(model):
 
 
 def test_the_time_limit_holds_for_code_that_python_cannot_interrupt(model):
-    hurry = f"import {searching.__name__} as s; s.end_after(0.5)"
+    hurry = "from hf_gpt2_port.live.guard.child import end_after; end_after(0.5)"
     wait = "import signal; signal.signal(signal.SIGALRM, signal.SIG_IGN); signal.pause()"
     assert "train.py, line 2 ran past its time limit" in stops(model, script(hurry, wait))
 

@@ -84,6 +84,12 @@ def test_a_question_that_n_head_settles(parts, model):
     converts(model, given, n_head=4)
 
 
+def test_an_expression_is_in_doubt_too_if_several_models_train(model):
+    given = script(SETTINGS, MODEL, *ANSWERABLE["second-run"]) + ":Tiny()"
+    asks(model, given)
+    converts(model, given, n_head=4)
+
+
 NO_DOUBT = {
     "demo-first": ["Tiny()(torch.tensor([[1, 2]]))", FOUR, TRAINING],
     "batch-size": [FOUR, "batch_size = 8 if torch.cuda.is_available() else 2", TRAINING],

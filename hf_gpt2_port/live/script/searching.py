@@ -5,27 +5,27 @@ script waits in the middle of a call, and then end the process.
 """
 
 import re
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
 from hf_gpt2_port.errors import PortError, UsageError
 from hf_gpt2_port.live.calls import ways_to_call
-from hf_gpt2_port.live.guard.child import end_after
 from hf_gpt2_port.live.running import Call
 from hf_gpt2_port.live.script import building
+from hf_gpt2_port.live.script.candidates import Candidate
+from hf_gpt2_port.live.script.clock import Clock
 from hf_gpt2_port.live.script.devices import WithoutGpu
 from hf_gpt2_port.live.script.execution import Execution
 from hf_gpt2_port.live.script.no_model import no_model, with_failures
-from hf_gpt2_port.live.script.rivals import Rivals, states_head_count
 from hf_gpt2_port.live.script.script import Known
-from hf_gpt2_port.live.script.watching import ModuleCall, Modules, Site, sites
+from hf_gpt2_port.live.script.watching import ModuleCall, Modules, sites
 from hf_gpt2_port.model.checkpoint import Draft
 from hf_gpt2_port.model.tensors import Tensors
 
@@ -37,19 +37,6 @@ MOST_CANDIDATES = 4
 # A script may change its classes' defaults. In its place, only a real record of settings will do.
 LEAST_RECORDED = 3
 FOLDERS = r"(?<= at ).*[/\\]"
-PROOF_SECONDS, GRACE_SECONDS = 3600, 15
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A model that fits. Of its `modules`, the first that returns logits is read."""
-
-    modules: list[nn.Module]
-    how: str  # how far the script was run, for the summary
-    call: ModuleCall | None = None
-    running: list[Site] = field(default_factory=list)
-    is_trained: bool = False
-    doubt: str | None = None
 
 
 @dataclass(frozen=True)
@@ -85,19 +72,16 @@ class Search:
         self._with_other_heads: list[Found] = []
         self._calls: tuple[object, int] = (None, 0)  # in the running statement
         self._is_evaluating = self._is_over = False
+        self._clock = Clock(self._script.time_limit, self._on_time_limit)
 
     def start(self) -> NoReturn:
         """Run the script."""
-        sys.setrecursionlimit(
-            10 * sys.getrecursionlimit()
-        )  # what is left behind stays on the stack
+        # A statement that is left behind stays on the stack.
+        sys.setrecursionlimit(10 * sys.getrecursionlimit())
         self._run.is_model_built = lambda: any(
             map(self._modules.fitting_within, self._modules.outermost())
         )
         self._modules.watch(self._on_call, self._on_backward, self._run.loops.start_afresh)
-        if hasattr(signal, "setitimer"):
-            signal.signal(signal.SIGALRM, self._on_time_limit)
-        self._set_clock(self._script.time_limit)
         self._run_the_rest()
 
     def _run_the_rest(self) -> NoReturn:
@@ -118,7 +102,7 @@ class Search:
                 )
                 self._called[id(fitting[0])] = candidate
                 if is_final:
-                    self._stop_at(replace(candidate, is_trained=True))
+                    self._stop_at(candidate)
         if call.is_outermost and next(call.module.parameters(), None) is not None:
             self._get_past(call, fitting)
 
@@ -126,7 +110,7 @@ class Search:
         for candidate in list(self._called.values()):
             model = candidate.modules[0]
             if id(model) not in self._tried and self._modules.is_trained(model):
-                self._stop_at(replace(candidate, is_trained=True))
+                self._stop_at(candidate)
         self._run.loops.count_round()
 
     def _get_past(self, call: ModuleCall, fitting: list[nn.Module]) -> None:
@@ -149,24 +133,23 @@ class Search:
 
     def _stop_at(self, candidate: Candidate) -> None:
         """End here, unless the model has other heads than it should, or the expression fails."""
-        self._tried.add(id(candidate.modules[0]))
+        candidate = replace(candidate, trained=candidate.modules[0])
+        self._tried.add(id(candidate.trained))
         with self._reporting():
             if not self._script.expression or self._is_evaluating:
                 self._offer(candidate)
-                return
-            try:
+            else:
                 self._offer_expression(candidate)
-            except _NotYetError:
-                self._run.journal.doubt(f"the script was run past its training, {candidate.how}")
 
     def _conclude(self) -> NoReturn:
         """Take the best that there is, now that the script has ended without training a fit."""
         self._is_over = True
+        self._clock.last_round()
         with self._reporting():
             if self._script.expression:
                 self._offer_expression(None)
             else:
-                for _, candidate in zip(range(MOST_CANDIDATES), self._fallbacks(), strict=False):
+                for candidate in islice(self._fallbacks(), MOST_CANDIDATES):
                     self._offer(candidate)
             if self._with_other_heads:
                 self._finish(self._with_other_heads[0])
@@ -197,29 +180,30 @@ class Search:
                     yield Candidate(group, how, doubt=doubt)
 
     def _offer_expression(self, stop: Candidate | None) -> None:
-        """Evaluate the expression, at the script's `stop` or at its end, and end if that can be."""
-        how = stop.how if stop else self._run.ending
+        """Evaluate the expression, where the script is about to train or else at its end."""
+        there = stop or Candidate([], self._run.ending)
         errors: list[PortError] = []
-        for prefers_record in (False, True) if self._known.settings else (False,):
+        ways = (False, True) if self._known.settings else (False,)
+        for prefers_record in ways:
             try:
                 module = self._evaluated(prefers_record=prefers_record)
             except UsageError as error:
                 errors.append(with_failures(error, self._run.journal))
                 continue
-            group = self._modules.fitting_within(module)
-            if not group:
+            if group := self._modules.fitting_within(module):
+                call = there.call
+                if call and type(call.module) is type(group[0]):
+                    call = replace(call, module=group[0])
+                how = f"{there.how}, and evaluated the expression"
+                self._offer(replace(there, modules=group, how=how, call=call))
+            else:
                 errors.append(self._modules.fit(module).error(self._known.origin))
-                continue
-            is_alike = stop and stop.call and type(stop.call.module) is type(group[0])
-            call = replace(stop.call, module=group[0]) if stop and stop.call and is_alike else None
-            self._offer(
-                Candidate(
-                    group, f"{how}, and evaluated the expression", call, is_trained=bool(stop)
-                )
-            )
-        if self._with_other_heads:
-            self._finish(self._with_other_heads[0])
-        raise _NotYetError if stop and isinstance(errors[0], UsageError) else errors[0]
+        if len(errors) < len(ways) or self._with_other_heads:
+            return
+        if not stop or not isinstance(errors[0], UsageError):
+            raise errors[0]
+        # The expression may need something that the script has yet to make.
+        self._run.journal.doubt(f"the script had to go on after it was run {stop.how}")
 
     def _evaluated(self, *, prefers_record: bool) -> nn.Module:
         self._is_evaluating, self._modules.depth = True, 0
@@ -234,13 +218,16 @@ class Search:
 
     def _offer(self, candidate: Candidate) -> None:
         """Read a model, and end with it unless it has another head count than it should."""
+        self._run.stand_ins.is_strict = True
         # A new thread is free of the script's autocast, no_grad and default device.
-        with self._proving(), ThreadPoolExecutor(1) as thread:
+        with self._clock.paused(), self._modules.looking_away(), ThreadPoolExecutor(1) as thread:
             draft, config = thread.submit(self._read_first, candidate).result()
+        self._run.stand_ins.is_strict = False
         # This sentence is published with the model, so it names no folder.
         how = f"ran {self._script.file.name} {re.sub(FOLDERS, '', candidate.how)}"
         defaults = {} if self._script.expression else self._run.arguments.defaults
-        found = Found(draft, config, how, self._doubts(candidate, draft), defaults)
+        doubts = candidate.doubts(draft, self._run, self._modules, self._known.saved_from)
+        found = Found(draft, config, how, doubts, defaults)
         if self._known.n_head in (None, draft.n_head):
             self._finish(found)
         self._with_other_heads.append(found)
@@ -258,49 +245,13 @@ class Search:
                     errors.append(error)
         raise errors[0]
 
-    def _doubts(self, candidate: Candidate, draft: Draft) -> list[str]:
-        """List the reasons why the script may have had another head count when it trained."""
-        run, expression, n_head = self._run, self._script.expression, draft.n_head or 0
-        if expression and states_head_count(expression, n_head):
-            return []
-        rivals, model = Rivals(run.code.trees, n_head, draft.sizes.n_embd), candidate.modules[0]
-        is_device_known = self._script.device == self._known.saved_from != "cpu"
-        doubts = [*run.journal.doubts, *filter(None, [candidate.doubt])]
-        doubts += [
-            *run.arguments.doubts(n_head),
-            *rivals.by_machine(is_device_known=is_device_known),
-        ]
-        if expression:
-            doubts += [] if candidate.is_trained else rivals.by_main_guard(run.names["__file__"])
-        elif candidate.is_trained:
-            built_at = self._modules.built_at(model)
-            doubts += rivals.by_later_models(type(model).__name__, built_at, candidate.running)
-        elif candidate.running and rivals.is_under_main_guard(candidate.running[-1]):
-            doubts.append(f"{candidate.running[0]} tries the model out, and nothing trains it")
-        return list(dict.fromkeys(doubts))
-
-    def _on_time_limit(self, *details: object) -> None:
+    def _on_time_limit(self) -> None:
         place, limit = self._run.code.place(), self._script.time_limit
         self._run.ending = f"until the time limit, at {place}"
         what = f"{place} was still running after {limit} seconds"
         self._run.journal.skip(what, could_change_settings=True)
         self._run.journal.failures.insert(0, (what, "If it needs longer, raise --time-limit."))
         self._conclude()
-
-    def _set_clock(self, seconds: float | None) -> float:
-        """Give the script so many more seconds, or pause its clock. Return what it had left."""
-        end_after(PROOF_SECONDS if seconds is None else seconds + GRACE_SECONDS)
-        if not hasattr(signal, "setitimer"):
-            return self._script.time_limit
-        return signal.setitimer(signal.ITIMER_REAL, 0 if self._is_over else seconds or 0)[0]
-
-    @contextmanager
-    def _proving(self) -> Iterator[None]:
-        left, self._run.stand_ins.is_strict = self._set_clock(None), True
-        with self._modules.looking_away():
-            yield
-        self._run.stand_ins.is_strict = False
-        self._set_clock(left or self._script.time_limit)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -309,10 +260,6 @@ class Search:
             yield
         except Exception as error:
             self._finish(error)
-
-
-class _NotYetError(Exception):
-    """The expression needs something that the script has not made yet."""
 
 
 def _is_costly(module: nn.Module, call: ModuleCall) -> bool:
