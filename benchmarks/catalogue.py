@@ -42,7 +42,6 @@ def converting(
         f"convert -i {{source}}{path} -o {{out}} {' '.join(flags)}",
         f"convert('{{source}}{path}', '{{out}}'{''.join(keywords)})",
         floor=floor,
-        holds_model="model" in options,
     )
 
 
@@ -98,7 +97,14 @@ JOBS = [
         "GPTModel.from_checkpoint('{source}')",
         holds_model=True,
     ),
-    converting("--model, traced", "own", ONE_PASS, model="benchmarks/own_model.py:OwnModel{sizes}"),
+    Job(
+        "convert --model, a training script",
+        "own",
+        "convert -i {source} -o {out} --model benchmarks/own_training.py -- '{sizes}'",
+        "convert('{source}', '{out}', model='benchmarks/own_training.py', script_args=['{sizes}'])",
+        floor=ONE_PASS,
+        holds_model=True,
+    ),
     converting("with no head count", "bare"),
     converting("nanoGPT, with AdamW's state", "nanogpt"),
     Job("inspect", "nanogpt", "inspect {source}", "inspect('{source}')", floor=Floor("torch", 0)),
