@@ -3,7 +3,6 @@
 Weights load just as well into a model with another head count, or with muP switched off.
 """
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,12 +11,11 @@ from hf_gpt2_port.formats.toolkit.arithmetic import ACTIVATION, changes_arithmet
 from hf_gpt2_port.formats.toolkit.records import Record
 from hf_gpt2_port.formats.toolkit.settings import named_activation, shown
 from hf_gpt2_port.formats.toolkit.source import Source
+from hf_gpt2_port.live.script.names import FREE_TO_CHANGE
 from hf_gpt2_port.model.checkpoint import Draft
 from hf_gpt2_port.options import texts
 from hf_gpt2_port.sources.handover import Answer
 from hf_gpt2_port.sources.recorded import head_counts
-
-FREE_TO_CHANGE = re.compile(r"drop|device|dtype|flash|compile|checkpoint")
 
 
 def asking_about_contradictions(

@@ -122,9 +122,19 @@ def test_a_file_of_classes_with_no_record(model):
     assert "--model 'net.py:Tiny(width=..., n_head=...)'" in stops(model, given)
 
 
-def test_the_classes_defaults_are_no_guide_to_a_script_that_failed(model):
+def test_the_classes_defaults_are_no_guide_to_a_script_that_failed(model, recorded):
     given = script(SETTINGS, MODEL, in_main("open('absent')", TRAINING))
     assert "FileNotFoundError" in stops(model, given, n_head=4)
+    for parts in TAKING.values():
+        converts(model, script(*taking(*parts), "open('absent')"), recorded)
+    unrecorded = taking("", "def __init__(self, n_head, activation='relu')", "n_head")
+    assert "FileNotFoundError" in stops(model, script(*unrecorded, "open('absent')"), recorded)
+
+
+def test_a_config_class_that_sets_its_attributes_itself(model, recorded):
+    plain = "class Config:\n    def __init__(self):\n        self.n_head, self.other = 2, 0"
+    parts = taking(plain, "def __init__(self, config)", "config.n_head + config.other")
+    converts(model, script(*parts), recorded)
 
 
 def test_an_expression_may_use_the_recorded_settings(model, recorded):

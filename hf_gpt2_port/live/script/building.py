@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.live.blame import described
-from hf_gpt2_port.live.script.names import SETTINGS_STEM, is_head_count
+from hf_gpt2_port.live.script.names import FREE_TO_CHANGE, SETTINGS_STEM, is_head_count
 from hf_gpt2_port.live.script.own_code import OwnCode
 from hf_gpt2_port.live.script.script import Known, Script
 from hf_gpt2_port.plumbing.paths import code_files
@@ -75,49 +75,63 @@ def model_classes(code: OwnCode) -> list[type[nn.Module]]:
     return list(dict.fromkeys(each for each in classes if issubclass(each, nn.Module)))
 
 
-def built_from_record(known: Known, code: OwnCode, values: int, least: int) -> Iterator[nn.Module]:
-    """Build each class in each way that names suggest, with at `least` so many recorded settings.
+def built_from_record(
+    known: Known, code: OwnCode, values: int, *, allows_defaults: bool
+) -> Iterator[nn.Module]:
+    """Build each class with the recorded settings, in each way that their names suggest.
 
-    `values` is the number of values in the checkpoint.
+    `values` is the number of values in the checkpoint. Without `allows_defaults`, the record must
+    have every setting that the class or its config takes.
     """
     settings = _as_objects(known.settings)
-    for kind in model_classes(code):
-        for build, used in _ways_to_build(kind, settings, known.n_head, code):
+    for kind in model_classes(code) if allows_defaults or settings else ():
+        for build, unrecorded in _ways_to_build(kind, settings, known.n_head, code):
             module = None
-            with suppress(Exception, SystemExit), _at_most(LARGEST_SURPLUS * values):
-                module = build() if used >= least else None
+            if allows_defaults or all(map(FREE_TO_CHANGE.search, unrecorded)):
+                with suppress(Exception, SystemExit), _at_most(LARGEST_SURPLUS * values):
+                    module = build()
             if module is not None:
                 yield module
 
 
 def _ways_to_build(
     kind: type[nn.Module], settings: Recorded, n_head: int | None, code: OwnCode
-) -> Iterator[tuple[Callable[[], nn.Module], int]]:
-    """Yield each way, with the number of recorded settings that it uses."""
+) -> Iterator[tuple[Callable[[], nn.Module], list[str]]]:
+    """Yield each way, with the names of the settings that it leaves at their defaults."""
     names = _parameters(kind)
     direct = _matching(names, settings, n_head)
-    first = next(iter(names), None)
-    if first and first not in direct and (len(names) == 1 or SETTINGS_STEM.search(first)):
-        for make, used in _configs(settings, n_head, code):
-            yield partial(lambda make: kind(make(), **direct), make), used
-    yield partial(kind, **direct), len(direct)
+    rest = [name for name in names if name not in direct]
+    if rest and rest[0] == names[0] and (len(names) == 1 or SETTINGS_STEM.search(names[0])):
+        for make, unrecorded in _configs(settings, n_head, code):
+            yield partial(lambda make: kind(make(), **direct), make), [*unrecorded, *rest[1:]]
+    yield partial(kind, **direct), rest
 
 
 def _configs(
     settings: Recorded, n_head: int | None, code: OwnCode
-) -> Iterator[tuple[Callable[[], object], int]]:
+) -> Iterator[tuple[Callable[[], object], list[str]]]:
     """Yield ways to make a config: from the file's own ones, from its classes, or as recorded."""
     named = [(k, v) for names in code.namespaces() for k, v in names.items() if k[:2] != "__"]
     configs = [v for k, v in named if SETTINGS_STEM.search(k) and not inspect.ismodule(v)]
     for config in sorted(configs, key=lambda each: isinstance(each, type)):
-        is_class = isinstance(config, type)
-        if isinstance(config, dict) or code.defines(config if is_class else type(config)):
-            keys = config if isinstance(config, dict) else dir(config)
-            changes = _matching(
-                [*keys, *(_parameters(config) if is_class else ())], settings, n_head
-            )
-            yield partial(_changed, config, changes), len(changes)
-    yield partial(Recorded, settings), len(settings)
+        if isinstance(config, dict):
+            keys = list(map(str, config))
+        elif code.defines(kind := config if isinstance(config, type) else type(config)):
+            held = {**vars(kind), **_attributes(config)}
+            plain = (k for k, v in held.items() if isinstance(v, str | int | float | None))
+            keys = [key for key in (*plain, *_parameters(kind)) if key[0] != "_"]
+        else:
+            continue
+        changes = _matching(keys, settings, n_head)
+        yield partial(_changed, config, changes), [key for key in keys if key not in changes]
+    yield partial(Recorded, settings), []
+
+
+def _attributes(config: Any) -> dict[str, Any]:
+    """Return a config's attributes. A class may set them only as it is called."""
+    with suppress(Exception):
+        return dict(vars(config() if isinstance(config, type) else config))
+    return {}
 
 
 def _changed(config: Any, changes: dict[str, Any]) -> object:
@@ -141,12 +155,11 @@ def _parameters(kind: type) -> list[str]:
     return []
 
 
-def _matching(names: list[Any], settings: Recorded, n_head: int | None) -> dict[str, Any]:
+def _matching(names: list[str], settings: Recorded, n_head: int | None) -> dict[str, Any]:
     """Pick the recorded settings that have these names, in any case, and the head count."""
     lower = {name.lower(): value for name, value in settings.items()}
-    plain = [name for name in names if isinstance(name, str) and not name.startswith("_")]
-    found = {name: lower[name.lower()] for name in plain if name.lower() in lower}
-    return found | {name: n_head for name in plain if n_head and is_head_count(name)}
+    found = {name: lower[name.lower()] for name in names if name.lower() in lower}
+    return found | {name: n_head for name in names if n_head and is_head_count(name)}
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The names that people give to a head count, and to a file of settings."""
+"""The names that people give to a head count, and to other settings."""
 
 import re
 from pathlib import PurePath
@@ -14,6 +14,8 @@ SOMETHING_ELSE = re.compile(
     r"|eval|save|print|freq|warm|patience|top|max|min|limit|start|end|index|idx|\b[ijt]\b|factor"
     r"|mult|ratio|depth|stride|offset|total|beam|kv|fold|run|keep|port|scale|class|label|expert"
 )
+# Settings that may differ from those of training, since the weights compute the same.
+FREE_TO_CHANGE = re.compile(r"drop|device|dtype|flash|compile|checkpoint")
 SETTINGS_STEM = re.compile(r"conf|cfg|setting|param|args|hyper|option|overrid", re.IGNORECASE)
 SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".py")
 

@@ -34,8 +34,6 @@ COSTLY = 3 * 10**10
 # A library's own training loop cannot be ended early, so after this many calls it is left behind.
 MOST_CALLS = 500
 MOST_CANDIDATES = 4
-# A script may change its classes' defaults. In its place, only a real record of settings will do.
-LEAST_RECORDED = 3
 FOLDERS = r"(?<= at ).*[/\\]"
 
 
@@ -170,13 +168,17 @@ class Search:
         if was_trained:  # with other heads than the record's, which is for the user to settle
             return
         is_training = any(map(self._modules.is_trained, self._modules.outermost()))
-        is_script = is_training or not self._run.only_defines
+        # A script may change its classes' defaults, in the lines that we did not reach.
+        is_library = self._run.only_defines and not is_training
         values = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in self._stored.values())
-        least = LEAST_RECORDED if is_script else 0
+        known, code = self._known, self._run.code
         with WithoutGpu():
-            for module in building.built_from_record(self._known, self._run.code, values, least):
+            for module in building.built_from_record(
+                known, code, values, allows_defaults=is_library
+            ):
                 if group := self._modules.fitting_within(module):
-                    how = f"{ran}, and built {type(module).__name__} from the recorded settings"
+                    basis = "the recorded settings" if known.settings else "its defaults"
+                    how = f"{ran}, and built {type(module).__name__} from {basis}"
                     yield Candidate(group, how, doubt=doubt)
 
     def _offer_expression(self, stop: Candidate | None) -> None:
