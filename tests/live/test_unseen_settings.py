@@ -90,12 +90,20 @@ def test_an_expression_is_in_doubt_too_if_several_models_train(model):
     converts(model, given, n_head=4)
 
 
+SWITCHING = """
+def train():
+    model = Tiny()
+    model(torch.tensor([[1, 2]]))[0].sum().backward()
+    model.train()
+train()
+"""
 NO_DOUBT = {
     "demo-first": ["Tiny()(torch.tensor([[1, 2]]))", FOUR, TRAINING],
     "batch-size": [FOUR, "batch_size = 8 if torch.cuda.is_available() else 2", TRAINING],
     "literals": [FOUR, "import logs\nlogs.start(name='a', config={'n_head': 4})", TRAINING],
     "unused-function": [FOUR, "import web\n@web.get('/')\ndef page():\n    pass", TRAINING],
     "built-again": [TRAINING.replace("Tiny()", "Tiny(4)"), "best = Tiny(4)"],
+    "mode": ["def fit(n_head=2):\n    pass", FOUR, SWITCHING],
     "only-called": [FOUR, "Tiny()(torch.tensor([[1, 2]]))"],
 }
 

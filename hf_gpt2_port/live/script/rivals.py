@@ -73,6 +73,8 @@ class Rivals:
             if isinstance(node, ast.Call) and spans(node, site.line)
         }
         for file, call in (later for site in now for later in self._later_calls(site)):
+            if ast.unparse(call).endswith(".train()"):  # a module's own, which only sets its mode
+                continue
             is_repeated = ast.unparse(call) in first
             if _last_word(call.func) in builders and self._may_differ(file, call, is_repeated):
                 yield f"{file}, line {call.lineno} builds a later model, which may have other heads"
