@@ -37,7 +37,7 @@ class Fit:
     @property
     def is_exact(self) -> bool:
         """Whether the two have the same tensors."""
-        return bool(self.names) and not self.differences
+        return bool(self.names) and not (self.missing or self.unexpected or self.other_shapes)
 
     @property
     def holds_model(self) -> bool:
@@ -69,8 +69,7 @@ class Fit:
 
     def error(self, origin: str) -> CheckpointError:
         """Make the error for a module that does not fit."""
-        headline = f"{origin} does not fit the model that --model builds."
-        return CheckpointError("\n  ".join([headline, *self.differences]), self.advice or BUILD_IT)
+        return _does_not_fit(origin, self.differences, self.advice or BUILD_IT)
 
 
 def copied(module: nn.Module) -> nn.Module:
@@ -115,8 +114,7 @@ def load_strictly(module: nn.Module, stored: Tensors, origin: str) -> None:
     given = {key: stored[name].load() for key, name in fit.names.items()}
     tied = {id(state[key]): key for key in given}
     if apart := [k for k, t in given.items() if not _same(t, given[tied[id(state[k])]])]:
-        headline = f"{origin} does not fit the model that --model builds."
-        raise CheckpointError(f"{headline}\n  Tied in the model alone: {grouped(apart)}", BUILD_IT)
+        raise _does_not_fit(origin, [f"Tied in the model alone: {grouped(apart)}"], BUILD_IT)
     try:
         if not _loads_by_its_own_method(module, given):
             nn.Module.load_state_dict(module, given)
@@ -127,6 +125,11 @@ def load_strictly(module: nn.Module, stored: Tensors, origin: str) -> None:
     for key, tensor in given.items():  # loading has cast them, and the output keeps their bits
         if tensor.dtype != state[key].dtype and tensor.is_floating_point():
             state[key].data = tensor.clone()
+
+
+def _does_not_fit(origin: str, differences: list[str], advice: str) -> CheckpointError:
+    headline = f"{origin} does not fit the model that --model builds."
+    return CheckpointError("\n  ".join([headline, *differences]), advice)
 
 
 def _loads_by_its_own_method(module: nn.Module, given: dict[str, Tensor]) -> bool:

@@ -100,12 +100,12 @@ def _ended_early(script: Script, status: int, child: Child) -> Exception:
 def _is_settled(answer: Answer, known: Known) -> bool:
     if answer.draft is None or answer.has_failed:
         return False
-    return answer.draft.n_head == known.n_head if known.n_head else not answer.doubts
+    return known.allows(answer.draft.n_head) if known.n_head else not answer.doubts
 
 
 def _merit(answer: Answer, known: Known) -> tuple[bool, ...]:
     has_model = answer.draft is not None
-    has_its_heads = answer.draft is not None and known.n_head in (None, answer.draft.n_head)
+    has_its_heads = answer.draft is not None and known.allows(answer.draft.n_head)
     return has_its_heads, has_model, not answer.doubts, not answer.has_failed
 
 
@@ -115,7 +115,7 @@ def _variations(script: Script, answer: Answer, known: Known) -> Iterator[Script
         places = (folder / path for path in answer.missed_paths)
         if folder != script.folder and any(map(Path.exists, places)):
             yield replace(script, folder=folder)
-    has_other_heads = answer.draft is not None and known.n_head not in (None, answer.draft.n_head)
+    has_other_heads = answer.draft is not None and not known.allows(answer.draft.n_head)
     if answer.is_out_of_order and (has_other_heads or answer.has_failed or answer.error):
         yield replace(script, follows_counts=True)
     if answer.asked_for_device and script.device != "cpu":

@@ -25,12 +25,12 @@ from hf_gpt2_port.sources.by_running import read_into_module
 def work(job: handover.Job, workspace: Path) -> NoReturn:
     """Find the model, and write what it computes, or why it cannot be read."""
     script, known, journal = job.script, job.known, Journal()
-    here, stored = Path.cwd(), job.weights.open(workspace)
+    stored = job.weights.open(workspace)
     guard = confine(workspace, job.exchange, script.own_folders, allow_network=job.allow_network)
 
     def as_typed(text: str) -> str:
         """Name the user's files, and not their twins in the scratch copy."""
-        inside = os.path.join(guard.copy.twin(here), "")  # noqa: PTH118  (for its last slash)
+        inside = os.path.join(guard.copy.twin(script.users_folder), "")  # noqa: PTH118  (for its last slash)
         return guard.copy.as_original(text.replace(inside, ""))
 
     def read(module: nn.Module, call: Call | None) -> tuple[Draft, dict[Any, Any]]:

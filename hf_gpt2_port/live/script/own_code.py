@@ -21,6 +21,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 import hf_gpt2_port.errors
+from hf_gpt2_port.live.script.statements import file_of
 
 INSTALLED = {"site-packages", "dist-packages"}
 NEVER_OWN = (Path(sysconfig.get_path("stdlib")), Path(hf_gpt2_port.errors.__file__).parent)
@@ -60,7 +61,7 @@ class OwnCode:
         tree = ast.Module(deepcopy(statements), [])
         for rewriter in self.rewriters:
             tree = rewriter.visit(tree)
-        file = name.partition(", cell ")[0]
+        file = file_of(name)
         flags = self._flags.get(file, 0)
         code: CodeType = compile(
             ast.fix_missing_locations(tree), name, "exec", flags, dont_inherit=True

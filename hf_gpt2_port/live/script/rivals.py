@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from hf_gpt2_port.live.script.names import is_head_count, may_be_head_count
 from hf_gpt2_port.live.script.own_code import spans
-from hf_gpt2_port.live.script.statements import is_main_guard
+from hf_gpt2_port.live.script.statements import file_of, is_main_guard
 from hf_gpt2_port.live.script.watching import Site
 
 WHICH_DEVICE = re.compile(r"cuda|gpu|mps|device", re.IGNORECASE)
@@ -92,8 +92,7 @@ class Rivals:
 
     def _whole_file(self, name: str) -> dict[str, ast.Module]:
         """Return a file's tree, or those of all the cells of a notebook."""
-        file = name.partition(", cell ")[0]
-        return {k: tree for k, tree in self.trees.items() if k.partition(", cell ")[0] == file}
+        return {k: tree for k, tree in self.trees.items() if file_of(k) == file_of(name)}
 
     def _later_calls(self, site: Site) -> Iterator[tuple[str, ast.Call]]:
         """Yield the calls below a running line: in its function, or in the rest of its file."""

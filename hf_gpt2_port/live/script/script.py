@@ -56,3 +56,7 @@ class Known:
     def n_head(self) -> int | None:
         """The head count that the model must have, if anything says."""
         return self.given_heads or self.recorded_heads
+
+    def allows(self, n_head: int | None) -> bool:
+        """Tell whether a model may have this head count, for all that is known."""
+        return self.n_head in (None, n_head)

@@ -230,7 +230,7 @@ class Search:
         defaults = {} if self._script.expression else self._run.arguments.defaults
         doubts = candidate.doubts(draft, self._run, self._modules, self._known.saved_from)
         found = Found(draft, config, how, doubts, defaults)
-        if self._known.n_head in (None, draft.n_head):
+        if self._known.allows(draft.n_head):
             self._finish(found)
         self._with_other_heads.append(found)
         self._run.journal.skip(f"a model that fits but has {draft.n_head} heads was passed over")

@@ -36,6 +36,11 @@ class Part:
         return [s for n in self.tree.body for s in (n.body if is_main_guard(n) else [n])]  # type: ignore[attr-defined]
 
 
+def file_of(name: str) -> str:
+    """Return the file in a part's name, without the number of its cell."""
+    return name.partition(", cell ")[0]
+
+
 def is_main_guard(node: ast.AST) -> bool:
     """Tell whether a statement is `if __name__ == "__main__"`."""
     return isinstance(node, ast.If) and ast.unparse(node.test) in MAIN_GUARDS
