@@ -30,6 +30,12 @@ MERGE_IT = (
     "result."
 )
 USE_THE_ORIGINAL = "Convert the checkpoint that it was made from."
+# The way in for any tokenizer that we cannot read. It ends a sentence.
+NAME_ITS_CODE = (
+    "name the tokenizer's code, which is then run and matched: pass --tokenizer "
+    "'tok.py:tokenizer' with your own file and expression. To convert the weights alone, pass "
+    "--no-tokenizer."
+)
 REPLACE_IT = "Pass an equivalent tokenizer.json with --tokenizer, or pass --no-tokenizer."
 
 

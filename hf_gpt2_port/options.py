@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, MappingView, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, TypeGuard
 
 from hf_gpt2_port.errors import UsageError
 from hf_gpt2_port.plumbing.arguments import Flag, NoFlag, ValueKind
@@ -34,6 +34,7 @@ ANSWERS = (
 # No more than this is in memory at once.
 DEFAULT_SHARD_SIZE = "500MB"
 DEFAULT_TIME_LIMIT = 90
+CODE = re.compile(r"(?!hf:)(.+?\.(?:py|ipynb))(?::(.+))?", re.DOTALL | re.IGNORECASE)
 
 
 def texts(value: str | Sequence[str] | None) -> list[str]:
@@ -66,13 +67,18 @@ def parse_renames(rules: Sequence[str] | None) -> list[tuple[re.Pattern[str], st
     return parsed
 
 
-def parse_model(given: PathLike) -> tuple[str, str | None]:
-    """Return the file of --model, and its expression if it has one. Either may have colons."""
+def names_code(given: object) -> TypeGuard[PathLike]:
+    """Tell whether an option's value is a script or a notebook, perhaps with an expression."""
+    return isinstance(given, str | os.PathLike) and bool(CODE.fullmatch(os.fspath(given).strip()))
+
+
+def parse_code(given: PathLike, flag: str) -> tuple[str, str | None]:
+    """Return the file of FILE:EXPRESSION, and its expression if any. Either may have colons."""
     text = os.fspath(given).strip()
-    match = re.fullmatch(r"(.+?\.(?:py|ipynb))(?::(.+))?", text, re.DOTALL | re.IGNORECASE)
+    match = CODE.fullmatch(text)
     if match is None:
         raise UsageError(
-            f"--model must be a .py or .ipynb file, such as train.py, not {text!r}.",
+            f"{flag} must be a .py or .ipynb file, such as train.py, not {text!r}.",
             "The script's own arguments go at the end of the command, after --.",
         )
     expression = match[2] and match[2].strip()
@@ -80,7 +86,7 @@ def parse_model(given: PathLike) -> tuple[str, str | None]:
         ast.parse(expression or "None", mode="eval")
     except (SyntaxError, ValueError) as error:
         raise UsageError(
-            f"In --model, {expression!r} is not valid Python: {error.args[0]}."
+            f"In {flag}, {expression!r} is not valid Python: {error.args[0]}."
         ) from None
     return match[1], expression
 
@@ -110,6 +116,8 @@ def _is_source(value: object) -> bool:
 
 
 def _is_tokenizer(value: object) -> bool:
+    if names_code(value):
+        return bool(parse_code(value, "--tokenizer"))
     is_object = hasattr(value, "encode") or isinstance(value, Mapping | list | tuple)
     return is_object or value is False or _is_path(value)
 
@@ -135,10 +143,13 @@ SIZE = ValueKind("a size", parse_size)
 PATH = ValueKind("a path", _is_path)
 ADDRESS = ValueKind("a path or hf:org/name", lambda v: _is_path(v) and v != "")
 SOURCE = ValueKind("a path, hf:org/name, openai:124M, a module or a state dict", _is_source)
-TOKENIZER = ValueKind("a path, a tokenizer, a list or dict of tokens, or False", _is_tokenizer)
+TOKENIZER = ValueKind(
+    "a path, 'FILE:EXPRESSION', a tokenizer, (encode, decode), a table of tokens, or False",
+    _is_tokenizer,
+)
 MODEL = ValueKind(
     "a script, 'FILE:EXPRESSION' or a module",
-    lambda v: parse_model(v) if _is_path(v) else _is_module(v),
+    lambda v: parse_code(v, "--model") if _is_path(v) else _is_module(v),
 )
 WORDS = ValueKind(
     "a list of arguments",
@@ -215,11 +226,19 @@ class ReadOptions(CodeOptions, DownloadOptions, total=False):
     tokenizer: Annotated[
         Any,
         TOKENIZER,
-        Flag("PATH", "a folder, hf:org/name or a file: tokenizer.json, sp.model, vocab.txt, ..."),
+        Flag(
+            "PATH",
+            "a folder, hf:org/name or a file: tokenizer.json, sp.model, a table of tokens, ... "
+            "FILE:EXPRESSION runs your own tokenizer's code",
+        ),
         NoFlag("the weights alone"),
     ]
     split_pattern: Annotated[
-        Text, Flag("REGEX", "for a tiktoken file: gpt2, cl100k, o200k or its pat_str")
+        Text,
+        Flag(
+            "REGEX",
+            "how a text is split, if the files do not say: a regex, or gpt2, gpt4, none, ...",
+        ),
     ]
     characters: Annotated[
         PathLike | None, PATH, Flag("FILE", "a tokenizer of the sorted characters of this text")

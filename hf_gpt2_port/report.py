@@ -21,7 +21,7 @@ CHECKS = {
     "module_error": "the module's own forward pass is within {:.1e} of that reference, in float64",
     "module_log_prob_error": "stock transformers is within {:.1e} of the module's own forward pass",
     "padding_probability": "the padding takes at most {:.1e} of the probability",
-    "tokenizer_texts": "AutoTokenizer gives the expected ids on {} texts",
+    "tokenizer_texts": "on {:,} texts, AutoTokenizer {tokenizer_check}",
     "cast_error": "the cast moves log-probabilities by up to {:.1e}",
     "gelu_error": "the trainer's other GELU form moves log-probabilities by up to {:.1e}",
     "validation_loss": (
@@ -30,6 +30,18 @@ CHECKS = {
     ),
     "arrangements_tried": "none of {} other arrangements of attention's weights is clearly better",
 }
+
+# By what the tokenizer's ids were compared with.
+TOKENIZER_CHECKS = {
+    "code": "gives the same ids as the tokenizer's own code",
+    "library": "gives the same ids as the library that the tokenizer is from",
+    None: "follows the tokenizer's files; no code or library was there to compare its ids with",
+}
+NO_TOKENIZER = (
+    "The folder has NO TOKENIZER, so the model cannot read or write text yet. Convert again with "
+    "--tokenizer, and name the tokenizer's file or its code (FILE:EXPRESSION). If your training "
+    "script builds the tokenizer, --model train.py finds it."
+)
 
 
 class Result:
@@ -80,9 +92,11 @@ class Report(Result):
 
     def __str__(self) -> str:
         names = dict.fromkeys(file["name"] for file in self.source_files)
-        hint = "" if self.tokenizer else " of its own; --tokenizer or --characters adds one"
+        hint = "" if self.tokenizer else " of its own; --tokenizer adds one"
+        is_wanted = self.output and not self.exported_to and "tokenizer" not in self.answers
         found = "a model of its own" if self.format == TRACED else self.format
         sections = {
+            "MISSING": [NO_TOKENIZER] if is_wanted and not self.tokenizer else [],
             "Found": [f"{found} in {self.source}", *model_in_words(self.model)],
             "Trained": training_in_words(self.training),
             "Read": [", ".join(names)] if names else [],
@@ -90,7 +104,7 @@ class Report(Result):
             "Did": self.steps,
             "Dropped": self.dropped,
             "Assumed": self.assumptions,
-            "Measured": checks_in_words(self.verification),
+            "Measured": checks_in_words(self.verification, self.tokenizer),
             "Note": [*self.limits, *self.notices],
             "Needs": [f"{flag}: {' '.join(why.split())}" for flag, why in self.needs.items()],
             "Sample": [] if self.sample is None else self.sample.split("\n"),
@@ -117,10 +131,16 @@ def model_in_words(model: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def checks_in_words(measured: Mapping[str, float]) -> list[str]:
-    """Describe each measurement in a report's `verification`."""
+def checks_in_words(
+    measured: Mapping[str, float], tokenizer: Mapping[str, Any] | None
+) -> list[str]:
+    """Describe each measurement in a report's `verification`, given its `tokenizer`."""
+    values = {
+        **measured,
+        "tokenizer_check": TOKENIZER_CHECKS[(tokenizer or {}).get("compared_with")],
+    }
     found = [
-        text.format(measured[key], **measured) for key, text in CHECKS.items() if key in measured
+        text.format(measured[key], **values) for key, text in CHECKS.items() if key in measured
     ]
     return (
         [*found, f"on the data given, {loss_in_words(measured)}"] if "loss" in measured else found

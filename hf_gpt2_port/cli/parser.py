@@ -75,10 +75,10 @@ ONCE: dict[str, Any] = {"action": _Once, "required": True}
 def split_arguments(words: Sequence[str]) -> tuple[Sequence[str], dict[str, Any]]:
     """Split a command line into our own words, and the option that holds those after "--".
 
-    Only after --model are those a script's. Otherwise "--" has its usual meaning.
+    Only after --model or --tokenizer are those a script's. Otherwise "--" has its usual meaning.
     """
     end = words.index("--") if "--" in words else 0
-    if not any(word.partition("=")[0] == "--model" for word in words[:end]):
+    if not any(word.partition("=")[0] in ("--model", "--tokenizer") for word in words[:end]):
         return words, {}
     return words[:end], {"script_args": list(words[end + 1 :])}
 

@@ -28,6 +28,11 @@ def open_weights(path: Path, files: SourceFiles, choice: str | None = None) -> S
     return _open(path, kind, files, choice)
 
 
+def read_tree(path: Path, files: SourceFiles) -> Any:
+    """Return all that a pickle or a torch file holds, as plain values and lazy tensors."""
+    return _read(path, sniff(path), files).tree
+
+
 def is_archive(path: Path) -> bool:
     """Tell whether a file is a tar or a zip of other files, and not one that torch wrote."""
     kind = sniff(path)

@@ -33,6 +33,10 @@ class Blob:
     data: memoryview
 
 
+class Unordered(list[Any]):
+    """The members of a set, which need not be hashable here."""
+
+
 class Stream:
     """Pickles in a buffer. A declared length is refused before anything is allocated for it."""
 
@@ -186,8 +190,10 @@ class _Machine:
 # The opcodes that push one value, and how each makes it from the machine and its argument.
 VALUES: dict[str, Callable[[_Machine, Any], Any]] = {
     **dict.fromkeys(("BINGET", "LONG_BINGET", "GET"), lambda m, key: m.memo[key]),
-    **dict.fromkeys(("EMPTY_LIST", "EMPTY_SET"), lambda m, _: []),
-    **dict.fromkeys(("LIST", "FROZENSET"), lambda m, _: m.marked()),
+    "EMPTY_LIST": lambda m, _: [],
+    "LIST": lambda m, _: m.marked(),
+    "EMPTY_SET": lambda m, _: Unordered(),
+    "FROZENSET": lambda m, _: Unordered(m.marked()),
     **dict.fromkeys(("REDUCE", "NEWOBJ"), lambda m, _: m.call(*m.last(2))),
     "NEWOBJ_EX": lambda m, _: m.call(*m.last(3)[:2]),
     "TUPLE": lambda m, _: tuple(m.marked()),
@@ -206,6 +212,12 @@ VALUES: dict[str, Callable[[_Machine, Any], Any]] = {
 
 
 def _pairs(flat: list[Any]) -> list[tuple[Any, Any]]:
-    # Hashing a nested tuple can overflow the C stack or take for ever. No weight has such a key.
-    keys = [Opaque("a tuple") if isinstance(key, tuple) else key for key in flat[::2]]
-    return list(zip(keys, flat[1::2], strict=True))
+    return list(zip(map(_key, flat[::2]), flat[1::2], strict=True))
+
+
+def _key(key: Any) -> Any:
+    """Keep a tuple only if it is a flat pair, as a merge is. Hashing a nested one may never end."""
+    if not isinstance(key, tuple):
+        return key
+    is_flat_pair = len(key) == 2 and not any(isinstance(part, tuple | list | dict) for part in key)
+    return key if is_flat_pair else Opaque("a tuple")

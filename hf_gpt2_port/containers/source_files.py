@@ -63,16 +63,21 @@ class SourceFiles:
 
     def json(self, path: Path) -> dict[str, Any]:
         """Read a small file that holds a JSON object."""
+        if not isinstance(value := self.json_value(path), dict):
+            raise damaged(path, "it does not hold a JSON object")
+        return value
+
+    def json_value(self, path: Path) -> Any:
+        """Read a small JSON file."""
         try:
-            value = json.loads(self.bytes(path))
+            return json.loads(self.bytes(path))
+        except UnicodeDecodeError as error:
+            raise not_utf8(path) from error
         except (ValueError, RecursionError) as error:
             raise CheckpointError(
                 f"{path} is truncated or is not valid JSON ({error}).",
                 "Correct it, or copy it again.",
             ) from error
-        if not isinstance(value, dict):
-            raise damaged(path, "it does not hold a JSON object")
-        return value
 
     def start_hashing(self, after: Callable[[], object] = lambda: None) -> None:
         """Hash the files that have been read so far, on a thread that first runs `after`."""

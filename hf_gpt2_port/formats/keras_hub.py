@@ -76,8 +76,8 @@ def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
     if source.path is None:
         return None
     config = source.json("tokenizer.json")
-    if not (found := find_byte_level(source.path, KERAS_NAMES, source.files)):
-        found = find_byte_level(source.path, NAMES_IN_A_TASK, source.files)
+    if not (found := find_byte_level(source.path, KERAS_NAMES, source.files, source.split_pattern)):
+        found = find_byte_level(source.path, NAMES_IN_A_TASK, source.files, source.split_pattern)
         config = _part(_part(source.json("config.json"), "preprocessor"), "tokenizer")
     return (
         with_prefix_space(found, fields(config.get("config")).get("add_prefix_space") is True)

@@ -59,7 +59,11 @@ def _records(source: Source) -> list[Record]:
 
 
 def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
-    own = find_byte_level(source.path, OPENAI_NAMES, source.files) if source.path else None
+    own = (
+        find_byte_level(source.path, OPENAI_NAMES, source.files, source.split_pattern)
+        if source.path
+        else None
+    )
     return own or find_sp_model(source, _transformer_lm_params(source), draft)
 
 

@@ -117,7 +117,7 @@ def _section(checkpoint: Checkpoint, report: Report) -> str:
             for key, title in HEADINGS.items()
             if (lines := getattr(report, key))
         ),
-        f"{VERIFIED}\n\n{_bullets(checks_in_words(report.verification))}",
+        f"{VERIFIED}\n\n{_bullets(checks_in_words(report.verification, report.tokenizer))}",
         "The comparison with the module's own forward pass also covers the mapping of its tensors."
         if "module_error" in report.verification
         else "These checks prove the writing. Both sides of them share the table that maps the "

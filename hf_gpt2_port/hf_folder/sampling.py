@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_gpt2_port.model.checkpoint import Checkpoint
-from hf_gpt2_port.model.vocabulary import CHARACTERS
+from hf_gpt2_port.model.vocabulary import WORDS
 
 NEW_TOKENS = 40
 TOP_K = 50
@@ -20,8 +20,12 @@ def sample(checkpoint: Checkpoint, model: Any, tokenizer: Any | None, prompt: st
     if tokenizer is None or vocabulary is None:
         return "(none, since there is no tokenizer)"
     prompt = prompt.encode(errors="replace").decode()
-    if vocabulary.kind == CHARACTERS and (foreign := set(prompt) - vocabulary.ids.keys()):
-        return f"(none, since the model has no character {min(foreign)!r})"
+    if vocabulary.try_encoding(prompt) is None:
+        what, parts = (
+            ("word", prompt.split()) if vocabulary.kind == WORDS else ("character", prompt)
+        )
+        foreign = min((p for p in parts if vocabulary.try_encoding(p) is None), default=prompt)
+        return f"(none, since the model has no {what} {foreign!r})"
     ids = tokenizer(prompt, truncation=checkpoint.is_classifier, verbose=False)["input_ids"]
     if not ids and (tokenizer.bos_token_id is None or checkpoint.is_classifier):
         return "(none, since the prompt is empty)"

@@ -3,10 +3,10 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -23,13 +23,33 @@ GPT2_VOCAB_SIZE = 50257
 GPT2_TOKENS_SHA256 = "c5b6d0dd3a8e7a88e5ccd1053ee40e63047a280d04bc29e2f9340d847f013b90"
 # How byte-level BPE spells the byte 0xFF, which UTF-8 text never contains.
 IMPOSSIBLE_TOKEN = "\xff"
+# With an unknown token that is not in the table, foreign text raises, as it does in the trainer.
+# With none, a BPE would drop it in silence.
+NO_SUCH_TOKEN = "<character not in the table>"
+BYTE_STAGE = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "trim_offsets": False,
+    "use_regex": True,
+}
 NEVER_CHOSEN = -1e9  # as a unigram model's score
+# What trainers round a vocabulary up to a multiple of. Megatron takes 128 for each rank.
+MULTIPLES = range(64, 1025, 64)
+SMALL_MULTIPLE = 128
 ROLE_NAMES = {
     **dict.fromkeys(("bos", "sos", "s"), "bos"),
     **dict.fromkeys(("eos", "endoftext", "/s"), "eos"),
     "pad": "pad",
 }
 SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+
+
+class Example(NamedTuple):
+    """A text, the ids that the user's own code gives it, and what that code makes of those ids."""
+
+    text: str
+    ids: list[int]
+    decoded: str | None
 
 
 @dataclass(frozen=True)
@@ -47,10 +67,23 @@ class Vocabulary:
     ends: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
     # What its files do not show, for the summary.
     assumptions: tuple[str, ...] = ()
+    # Where it differs from the trainer's, for the summary.
+    limits: tuple[str, ...] = ()
     # Whether the user or the checkpoint itself named it, so that it cannot be a stray.
     is_named: bool = False
     # Rows past its end that were trained as tokens, though their names are lost.
     nameless: int = 0
+    # What running the user's own tokenizer has shown. They may hold the user's text.
+    examples: Sequence[Example] = ()
+    # Whether `spec` is what the tokenizers library itself saved, and not our reading of a file.
+    is_native: bool = False
+
+    @property
+    def compared_with(self) -> str | None:
+        """What gives the ids that the folder's must equal: "code", "library" or nothing."""
+        if self.examples:
+            return "code"
+        return "library" if self.trainer_encode or self.is_native else None
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -84,6 +117,10 @@ class Vocabulary:
         """Whether it is a tokenizer like the book's, which can be made to pad every text."""
         return self.kind == BYTE_LEVEL and {END_OF_TEXT, IMPOSSIBLE_TOKEN} <= self.ids.keys()
 
+    def assuming(self, note: str) -> "Vocabulary":
+        """Return a copy with one more assumption, which comes first."""
+        return replace(self, assumptions=(note, *self.assumptions))
+
     def special_id(self, role: str) -> int | None:
         """Return the id of the token with a role such as eos_token, if there is one."""
         return self.ids.get(self.options.get(role) or "")
@@ -94,17 +131,40 @@ class Vocabulary:
             return list(self.backend.encode(text).ids)
         return [*self.ends[0], *self.trainer_encode(text), *self.ends[1]]
 
+    def try_encoding(self, text: str) -> list[int] | None:
+        """Return a text's ids, or None if it has a character or a word that has no token."""
+        try:
+            return self.encode(text)
+        except Exception:  # tokenizers has no class of its own for that
+            return None
+
     def encoding_around(self, ids: Mapping[str, int]) -> "Vocabulary":
         """Leave the trainer's encoder only what lies between these tokens, which it lacks."""
+        kept = [each for each in self.examples if not any(token in each.text for token in ids)]
         if not ids or (encode := self.trainer_encode) is None:
-            return self
+            return replace(self, examples=kept) if self.examples else self
         tokens = f"({any_of(ids)})"
 
         def around(text: str) -> list[int]:
             parts = re.split(tokens, text)
             return [n for part in parts for n in ([ids[part]] if part in ids else encode(part))]
 
-        return replace(self, trainer_encode=around)
+        return replace(self, trainer_encode=around, examples=kept)
+
+
+def encodable_part(text: str, encode: Callable[[str], Sequence[int] | None]) -> str:
+    """Return a text without the characters, or else the words, for which `encode` gives None."""
+    if encode(text) is not None:
+        return text
+    cuts = (text, re.findall(r"\S+|\s+", text))
+    kept = ("".join(part for part in parts if encode(part) is not None) for parts in cuts)
+    return max((each for each in kept if each and encode(each) is not None), key=len, default="")
+
+
+def is_rounded_up(tokens: int, rows: int) -> bool:
+    """Tell whether a trainer would make this many rows for that many tokens."""
+    multiples = (m for m in MULTIPLES if m <= max(SMALL_MULTIPLE, rows // 2))
+    return any(rows % multiple == 0 and rows - tokens < multiple for multiple in multiples)
 
 
 def placeholder(row: int) -> str:

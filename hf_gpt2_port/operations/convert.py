@@ -1,6 +1,5 @@
 """`convert`: any checkpoint to a verified Hugging Face folder."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
@@ -22,6 +21,7 @@ from hf_gpt2_port.options import (
     ConvertOptions,
     LocalPath,
     UploadOptions,
+    names_code,
     parse_size,
 )
 from hf_gpt2_port.plumbing import conversion_json, host
@@ -30,7 +30,11 @@ from hf_gpt2_port.plumbing.paths import output_path
 from hf_gpt2_port.plumbing.staging import Stage
 from hf_gpt2_port.report import Report
 from hf_gpt2_port.transforms.classifiers import padding_questions
-from hf_gpt2_port.verification.users_data import data_path, with_loss_on_data
+from hf_gpt2_port.verification.users_data import (
+    data_path,
+    require_better_than_guessing,
+    with_loss_on_data,
+)
 
 
 @overload
@@ -74,13 +78,14 @@ def _convert_one(source: AnySource, destination: Path, options: ConvertOptions) 
 
 def _fill(stage: Stage, session: Session, location: str, options: ConvertOptions) -> Report:
     card = starting_card(options, stage.scratch)
-    if isinstance(options.get("model"), str | os.PathLike):  # while a child process runs that
-        session.files.start_hashing(after=_import_transformers)
+    if names_code(options.get("model")) or names_code(options.get("tokenizer")):
+        session.files.start_hashing(after=_import_transformers)  # while a child process runs that
     # Rename, transpose and pad.
     prepared = prepare(session, for_transformers=True)
     ask(padding_questions(prepared.checkpoint))
     # These are the very tensors that verification will find in the folder.
     checkpoint = with_loss_on_data(prepared.checkpoint, options, stage.scratch)
+    require_better_than_guessing(checkpoint, options)
     session.files.start_hashing(after=_import_transformers)  # while the first shards are written
     # Load into a stock model with strict=False, and save it.
     saving.save_folder(checkpoint, stage.folder, parse_size(options.get("max_shard_size")))

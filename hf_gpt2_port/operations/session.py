@@ -16,7 +16,14 @@ from hf_gpt2_port.errors import ANY_OUTPUT, ANY_SOURCE, CheckpointError, PortErr
 from hf_gpt2_port.model.checkpoint import EMBEDDING, BaseCheckpoint, Draft
 from hf_gpt2_port.model.tensors import dtype_name
 from hf_gpt2_port.model.vocabulary import Vocabulary
-from hf_gpt2_port.options import AnySource, ExportOptions, ModelOptions, ReadOptions, answers
+from hf_gpt2_port.options import (
+    AnySource,
+    ExportOptions,
+    ModelOptions,
+    ReadOptions,
+    answers,
+    names_code,
+)
 from hf_gpt2_port.plumbing import host, progress
 from hf_gpt2_port.plumbing.hashing import Hasher
 from hf_gpt2_port.plumbing.mappings import letting_go
@@ -112,7 +119,8 @@ def writing(
     source: AnySource, output: Path, options: ExportOptions, *, is_file: bool = False
 ) -> Iterator[tuple[Session, Stage]]:
     """Open a session with a stage, whose folder becomes the output if the block ends well."""
-    named = map(local_path, (source, *map(options.get, PATH_OPTIONS)))
+    paths = (value for value in map(options.get, PATH_OPTIONS) if not names_code(value))
+    named = map(local_path, (source, *paths))
     overwrite = bool(options.get("overwrite"))
     with staged(output, filter(None, named), overwrite=overwrite, is_file=is_file) as stage:
         with reading(source, options, stage) as session:
@@ -122,7 +130,12 @@ def writing(
 
 
 def _described(vocabulary: Vocabulary) -> dict[str, Any]:
-    return {"kind": vocabulary.kind, "origin": vocabulary.origin, "tokens": vocabulary.size}
+    return {
+        "kind": vocabulary.kind,
+        "origin": vocabulary.origin,
+        "tokens": vocabulary.size,
+        "compared_with": vocabulary.compared_with,
+    }
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from hf_gpt2_port.plumbing import conversion_json
 from hf_gpt2_port.sources.detection import detect
 from hf_gpt2_port.sources.likely_scripts import suggested_model
 from hf_gpt2_port.sources.several_models import Models
+from hf_gpt2_port.tokenization.tables import as_table
 
 UNCHANGED = "the trainer's code is unchanged; to prove it, {}"
 PROOF_IN_TORCH = "name that code with --model"
@@ -122,6 +123,7 @@ def noting_the_rest(draft: Draft, source: Source) -> Draft:
     entries = [
         f"{key} (a {value.name}, not run)" if isinstance(value, Opaque) else key
         for key, value in source.state.beside.items()
+        if not ((table := as_table(value)) and table.is_sizeable)  # the tokenizer accounts for it
     ]
     plain = [entry for entry in entries if not re.match(r"~|/|\w:\\", entry)]  # never a path
     if plain:

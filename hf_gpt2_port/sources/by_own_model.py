@@ -17,14 +17,17 @@ from hf_gpt2_port.sources.handover import Answer
 from hf_gpt2_port.sources.recorded import all_records, what_is_known
 from hf_gpt2_port.sources.several_models import Models
 from hf_gpt2_port.sources.unseen_settings import asking_about_activation, with_heads_settled
+from hf_gpt2_port.tokenization.wanted import ScriptsTokenizer
 
 # The options that bear on reading a module. Those that choose and rename tensors are spent by then.
 FOR_THE_MODULE = ("call", "context", "format", "activation", "lora_scale")
 MOST_SKIPPED = 10
 
 
-def read_into_model(source: Source, model: PathLike | nn.Module, trainer: Format | None) -> Draft:
-    """Load a checkpoint into the model that the user names, and read that."""
+def read_into_model(
+    source: Source, model: PathLike | nn.Module, trainer: Format | None
+) -> tuple[Draft, ScriptsTokenizer]:
+    """Load a checkpoint into the model that the user names, and read that and its tokenizer."""
     models = Models(source, None)
     ask(models.questions())
     source = models.chosen()
@@ -47,7 +50,7 @@ def read_into_model(source: Source, model: PathLike | nn.Module, trainer: Format
     draft = replace(draft, origin=source.origin, notes=notes).noting("notices", *_skipped(answer))
     draft = asking_about_contradictions(draft, source, records, answer)
     draft = asking_about_activation(draft, source, records, answer.defaults)
-    return with_heads_settled(draft, known, answer.doubts, source.renamed)
+    return with_heads_settled(draft, known, answer.doubts, source.renamed), answer.tokenizer
 
 
 def _from_a_copy(source: Source, model: nn.Module, options: Any) -> Answer:

@@ -14,10 +14,12 @@ from hf_gpt2_port.errors import NEED_LESS, OutOfMemoryError, UsageError
 from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.live.guard.child import Child, started
 from hf_gpt2_port.live.script.script import Known, Script
-from hf_gpt2_port.options import DEFAULT_TIME_LIMIT, PathLike, ReadOptions, parse_model
+from hf_gpt2_port.options import DEFAULT_TIME_LIMIT, PathLike, ReadOptions, names_code, parse_code
 from hf_gpt2_port.plumbing.paths import user_path
 from hf_gpt2_port.sources import handover
 from hf_gpt2_port.sources.handover import Answer, Job, Weights
+from hf_gpt2_port.sources.recorded import what_is_known
+from hf_gpt2_port.tokenization.wanted import ScriptsTokenizer, Wanted, wanted_for
 
 MOST_RUNS = 3
 # What an error holds if the script insists on a GPU.
@@ -27,11 +29,14 @@ ABOUT_DEVICES = re.compile(r"cuda|gpu|AssertionError|SystemExit|exited", re.IGNO
 def run_script(source: Source, model: PathLike, known: Known, options: ReadOptions) -> Answer:
     """Return the best answer that the script gives. `options` are those for reading its module."""
     files = [path.absolute() for path in source.files.paths]
-    scripts, answers = [_named_script(source, model, known)], list[Answer]()
+    scripts, answers = [_named_script(source, model, "--model", known)], list[Answer]()
     weights, allow_network = _weights(source), bool(source.options.get("allow_network"))
+    tokenizer = _tokenizer_to_seek(source, scripts[0].file)
     for script in scripts:
-        exchange = Path(tempfile.mkdtemp(dir=source.files.scratch)).resolve()
-        answer = _run(Job(script, known, options, exchange, weights, files, allow_network))
+        job = Job(
+            script, known, options, _exchange(source), weights, files, allow_network, tokenizer
+        )
+        answer = _run("script_child", job)
         # Of equals the first counts, unless it ran in a folder that lacked the script's files.
         answers.insert(len(answers) if script.folder == scripts[0].folder else 0, answer)
         if not _is_settled(answer, known) and len(scripts) < MOST_RUNS:
@@ -42,16 +47,53 @@ def run_script(source: Source, model: PathLike, known: Known, options: ReadOptio
     return best
 
 
-def _named_script(source: Source, model: PathLike, known: Known) -> Script:
-    name, expression = parse_model(model)
+def run_tokenizer_file(source: Source, rows: int) -> ScriptsTokenizer:
+    """Run the file that --tokenizer names, for a model with so many rows."""
+    options, known = source.options, what_is_known(source, [])
+    files = [path.absolute() for path in source.files.paths]
+    script = _named_script(source, options["tokenizer"], "--tokenizer", known)
+    if names_code(options.get("model")):  # the arguments are that script's
+        script = replace(script, arguments=[])
+    wanted = script.expression, wanted_for(options, rows)
+    allow_network = bool(options.get("allow_network"))
+
+    def run(script: Script) -> Answer:
+        job = Job(script, known, {}, _exchange(source), None, files, allow_network, wanted)
+        return _run("tokenizer_child", job)
+
+    answer = run(script)
+    if answer.has_failed or answer.error:
+        answer = next(map(run, _in_other_folders(script, answer)), answer)
+    if answer.error:
+        raise answer.error
+    return answer.tokenizer
+
+
+def _tokenizer_to_seek(source: Source, file: Path) -> tuple[str | None, Wanted] | None:
+    """Say what the run of --model is to look for, unless --tokenizer names something else."""
+    given, expression = source.options.get("tokenizer"), None
+    if names_code(given):
+        name, expression = parse_code(given, "--tokenizer")
+        given = None if user_path(name).resolve() == file else given
+    return (expression, wanted_for(source.options, 0)) if given in (None, "") else None
+
+
+def _named_script(source: Source, given: PathLike, flag: str, known: Known) -> Script:
+    name, expression = parse_code(given, flag)
     path, options = user_path(name), source.options
     if not path.is_file():
-        raise UsageError(f"{path} is not a file. Pass --model the script that trained the model.")
+        raise UsageError(
+            f"{path} is not a file. Pass {flag} the script that defines the {flag[2:]}."
+        )
     file = source.files.use(path).resolve()
     folder = file.parent if file.suffix.lower() == ".ipynb" else Path.cwd()
     arguments = [str(each) for each in options.get("script_args") or ()]
     limit = options.get("time_limit") or DEFAULT_TIME_LIMIT
     return Script(file, expression, arguments, limit, Path.cwd(), folder, known.saved_from)
+
+
+def _exchange(source: Source) -> Path:
+    return Path(tempfile.mkdtemp(dir=source.files.scratch)).resolve()
 
 
 def _weights(source: Source) -> Weights:
@@ -64,13 +106,13 @@ def _weights(source: Source) -> Weights:
     return Weights(file, None, keys)
 
 
-def _run(job: Job) -> Answer:
+def _run(module: str, job: Job) -> Answer:
     try:
         pickled = cloudpickle.dumps(job)  # unlike pickle, it can send the lambda in call=
     except Exception as error:
         advice = "Build the module yourself, and pass that as model=."
         raise UsageError(f"call= cannot be sent to another process ({error}).", advice) from error
-    with started("hf_gpt2_port.sources.script_child") as child:
+    with started(f"hf_gpt2_port.sources.{module}") as child:
         status = child.run(pickled)
         if status or not (job.exchange / handover.ANSWER).is_file():
             raise _ended_early(job.script, status, child)
@@ -109,12 +151,17 @@ def _merit(answer: Answer, known: Known) -> tuple[bool, ...]:
     return has_its_heads, has_model, not answer.doubts, not answer.has_failed
 
 
-def _variations(script: Script, answer: Answer, known: Known) -> Iterator[Script]:
-    """Yield the other circumstances that an unsettled run points to."""
+def _in_other_folders(script: Script, answer: Answer) -> Iterator[Script]:
+    """Yield the script in each folder that has a file which it looked for in vain."""
     for folder in script.own_folders:
         places = (folder / path for path in answer.missed_paths)
         if folder != script.folder and any(map(Path.exists, places)):
             yield replace(script, folder=folder)
+
+
+def _variations(script: Script, answer: Answer, known: Known) -> Iterator[Script]:
+    """Yield the other circumstances that an unsettled run points to."""
+    yield from _in_other_folders(script, answer)
     has_other_heads = answer.draft is not None and not known.allows(answer.draft.n_head)
     if answer.is_out_of_order and (has_other_heads or answer.has_failed or answer.error):
         yield replace(script, follows_counts=True)

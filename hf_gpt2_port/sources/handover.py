@@ -3,20 +3,24 @@
 The child's answer is written as tensors and plain values, and is read as any checkpoint is.
 """
 
+import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hf_gpt2_port import errors
 from hf_gpt2_port.containers.opening import open_weights
+from hf_gpt2_port.containers.pickles import Blob
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.containers.torch_file import read_zip
 from hf_gpt2_port.live.script.journal import Journal
 from hf_gpt2_port.live.script.script import Known, Script
 from hf_gpt2_port.model.checkpoint import Draft, Notes, Proof, Sample, Settings
 from hf_gpt2_port.model.tensors import Tensors
+from hf_gpt2_port.model.vocabulary import Example, Vocabulary
 from hf_gpt2_port.options import ReadOptions
+from hf_gpt2_port.tokenization.wanted import NOT_SOUGHT, ScriptsTokenizer, Wanted
 
 if TYPE_CHECKING:
     from hf_gpt2_port.live.script.searching import Found
@@ -49,16 +53,18 @@ class Job:
     known: Known
     options: ReadOptions
     exchange: Path
-    weights: Weights
+    weights: Weights | None  # if the model is wanted
     checkpoint_files: list[Path]
     allow_network: bool
+    # If the tokenizer is wanted: the user's expression for it, if any, and what is known of it.
+    tokenizer: tuple[str | None, Wanted] | None
 
 
 @dataclass(frozen=True)
 class Answer:
-    """A proven model with its config, or an error, and how the run went."""
+    """A proven model with its config and its tokenizer, or an error, and how the run went."""
 
-    draft: Draft | None
+    draft: Draft | None = None
     config: Mapping[Any, Any] = field(default_factory=dict)
     how: str = ""
     error: errors.PortError | None = None
@@ -69,11 +75,12 @@ class Answer:
     has_failed: bool = False
     asked_for_device: bool = False
     is_out_of_order: bool = False
+    tokenizer: ScriptsTokenizer = NOT_SOUGHT
 
 
-def found_as_data(found: "Found", journal: Journal, as_typed: Callable[[str], str]) -> Any:
+def found_as_data(found: "Found", as_typed: Callable[[str], str]) -> dict[str, Any]:
     """Turn a model that was found into data. `as_typed` corrects the paths in a sentence."""
-    return _journal_as_data(journal, as_typed) | {
+    return {
         "draft": _draft_as_data(found.draft),
         "config": _plain(found.config),
         "how": found.how,
@@ -82,20 +89,41 @@ def found_as_data(found: "Found", journal: Journal, as_typed: Callable[[str], st
     }
 
 
-def error_as_data(error: errors.PortError, journal: Journal, as_typed: Callable[[str], str]) -> Any:
+def tokenizer_as_data(found: ScriptsTokenizer, as_typed: Callable[[str], str]) -> dict[str, Any]:
+    """Turn a script's tokenizer into one string of JSON, which is read far faster than a pickle."""
+    data = vars(found) | {"question": as_typed(found.question)}
+    if vocabulary := found.vocabulary:
+        vocabulary = replace(vocabulary, trainer_encode=None)
+        data["vocabulary"] = {f.name: getattr(vocabulary, f.name) for f in fields(vocabulary)}
+    return {"tokenizer": json.dumps(data)}
+
+
+def error_as_data(error: errors.PortError, as_typed: Callable[[str], str]) -> dict[str, Any]:
     """Turn an error into its message, and the name of the public class that it belongs to."""
     kind = next((each for each in ERRORS if isinstance(error, each)), errors.CheckpointError)
-    return _journal_as_data(journal, as_typed) | {"error": [kind.__name__, as_typed(str(error))]}
+    return {"error": [kind.__name__, as_typed(str(error))]}
 
 
 def read_answer(path: Path) -> Answer:
-    """Read what either of those has made."""
+    """Read what those have made."""
     data = read_zip(path, SourceFiles(path.parent)).tree
     if "draft" in data:
-        return Answer(**data | {"draft": _draft_from_data(data["draft"])})
-    name, message = data.pop("error")
-    kind = next((each for each in ERRORS if each.__name__ == name), errors.CheckpointError)
-    return Answer(None, error=kind(message), **data)
+        data["draft"] = _draft_from_data(data["draft"])
+    if "tokenizer" in data:
+        data["tokenizer"] = _tokenizer_from_data(data["tokenizer"])
+    if "error" in data:
+        name, message = data["error"]
+        kind = next((each for each in ERRORS if each.__name__ == name), errors.CheckpointError)
+        data["error"] = kind(message)
+    return Answer(**data)
+
+
+def _tokenizer_from_data(text: str | Blob) -> ScriptsTokenizer:
+    data = json.loads(bytes(text.data) if isinstance(text, Blob) else text)
+    if entries := data["vocabulary"]:
+        examples = [Example(*each) for each in entries["examples"]]
+        data["vocabulary"] = Vocabulary(**entries | {"examples": examples})
+    return ScriptsTokenizer(**data)
 
 
 def _draft_as_data(draft: Draft) -> dict[str, Any]:
@@ -125,7 +153,8 @@ def _draft_from_data(data: dict[str, Any]) -> Draft:
     return Draft(**data | parts)
 
 
-def _journal_as_data(journal: Journal, as_typed: Callable[[str], str]) -> dict[str, Any]:
+def journal_as_data(journal: Journal, as_typed: Callable[[str], str]) -> dict[str, Any]:
+    """Turn what is known of how a run went into data."""
     return {
         "skipped": list(map(as_typed, journal.skipped)),
         "missed_paths": journal.missed_paths[:100],

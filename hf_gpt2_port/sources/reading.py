@@ -18,7 +18,7 @@ from hf_gpt2_port.formats.toolkit.training import saved_training
 from hf_gpt2_port.live.state import mapping_state, module_state
 from hf_gpt2_port.model.activations import GELU_FORMS
 from hf_gpt2_port.model.checkpoint import Draft
-from hf_gpt2_port.options import AnySource, ReadOptions
+from hf_gpt2_port.options import AnySource, ReadOptions, names_code
 from hf_gpt2_port.sources.adapter_base import base_address, name_the_base
 from hf_gpt2_port.sources.adapters import is_adapter, with_adapter
 from hf_gpt2_port.sources.addresses import obtain
@@ -27,7 +27,9 @@ from hf_gpt2_port.sources.candidates import Obtained, adapter_as_base, candidate
 from hf_gpt2_port.sources.detection import claimants
 from hf_gpt2_port.sources.locating import Located, locate
 from hf_gpt2_port.sources.nearby_adapters import asking_about_adapters
-from hf_gpt2_port.sources.tokenizer_choice import has_tokenizer_files, with_tokenizer
+from hf_gpt2_port.sources.tokenizer_choice import with_tokenizer
+from hf_gpt2_port.sources.tokenizer_places import has_tokenizer_files
+from hf_gpt2_port.tokenization.wanted import NOT_SOUGHT, ScriptsTokenizer
 
 NAMED_BASE = "the base that the adapter names has not changed since the adapter was trained"
 
@@ -105,7 +107,7 @@ def _read_with_its_base(adapter: Opened) -> Draft:
 
 
 def _read(base: Opened, adapter: Opened | None) -> Draft:
-    draft, source, format = _read_weights(base)
+    draft, source, format, scripts = _read_weights(base)
     draft = _with_training(
         draft, adapter.source if adapter else source, None if adapter else format
     )
@@ -116,7 +118,7 @@ def _read(base: Opened, adapter: Opened | None) -> Draft:
             holder, format, top = adapter.source, named("transformers"), None
     elif base.found and not source.lora_layers:
         draft = asking_about_adapters(draft, base.found, source)
-    draft = with_tokenizer(draft, holder, format, top)
+    draft = with_tokenizer(draft, holder, format, top, scripts)
     if others := [
         name for each in (base, adapter) if each and each.found for name in each.found.others
     ]:
@@ -140,20 +142,21 @@ def _with_training(draft: Draft, source: Source, format: Format | None) -> Draft
     return replace(draft, training=training)
 
 
-def _read_weights(opened: Opened) -> tuple[Draft, Source, Format | None]:
+def _read_weights(opened: Opened) -> tuple[Draft, Source, Format | None, ScriptsTokenizer]:
     """Read weights by their names or, if their code is there, by running it."""
     source, model = opened.source, opened.source.options.get("model")
     if opened.module is None and model is None:
-        return read_by_format(source)
+        return *read_by_format(source), NOT_SOUGHT
     if model is None:
         from hf_gpt2_port.sources.by_running import read_module
 
-        return read_module(source, cast(nn.Module, opened.module)), source, None
+        return read_module(source, cast(nn.Module, opened.module)), source, None, NOT_SOUGHT
     from hf_gpt2_port.sources.by_own_model import read_into_model
 
     # A fork still keeps its settings and its tokenizer where the trainer does.
     trainer = next(iter(claimants(source)), None)
-    return read_into_model(source, model, trainer), source, trainer
+    draft, scripts = read_into_model(source, model, trainer)
+    return draft, source, trainer, scripts
 
 
 def _require_suited(options: ReadOptions, *, is_module: bool) -> None:
@@ -162,7 +165,7 @@ def _require_suited(options: ReadOptions, *, is_module: bool) -> None:
         raise UsageError("The source is a module already. Leave out model=.")
     if not (is_module or has_model) and (options.get("context") or options.get("call")):
         raise UsageError("--context and call= are for a model that is run. Name it with --model.")
-    is_script = has_model and not isinstance(options.get("model"), nn.Module)
+    is_script = names_code(options.get("model")) or names_code(options.get("tokenizer"))
     if not is_script and any(map(options.get, ("script_args", "allow_network", "time_limit"))):
         raise UsageError(
             "--allow-network, --time-limit and a script's arguments are for a script that is run. "

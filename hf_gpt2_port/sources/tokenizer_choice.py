@@ -1,17 +1,18 @@
-"""Choose a checkpoint's tokenizer, and account for every tokenizer file near it."""
+"""Choose a checkpoint's tokenizer, and account for every table and tokenizer file near it."""
 
 import os
-import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
+from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.errors import CheckpointError, NetworkError, UsageError, some
+from hf_gpt2_port.errors import CheckpointError, MissingSettingError, UsageError, some
 from hf_gpt2_port.formats import plugins
 from hf_gpt2_port.formats.toolkit.format import Format
-from hf_gpt2_port.formats.toolkit.source import STEP_FOLDER, Source
+from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.model.checkpoint import (
     EMBEDDING,
     GPT2_REPOSITORY,
@@ -20,59 +21,78 @@ from hf_gpt2_port.model.checkpoint import (
     Draft,
 )
 from hf_gpt2_port.model.tensors import same_bits
-from hf_gpt2_port.model.vocabulary import GPT2_VOCAB_SIZE, Vocabulary
-from hf_gpt2_port.options import ReadOptions, texts
-from hf_gpt2_port.plumbing import conversion_json
+from hf_gpt2_port.model.vocabulary import CHARACTERS, GPT2_VOCAB_SIZE, Vocabulary, is_rounded_up
+from hf_gpt2_port.options import ReadOptions, names_code, texts
 from hf_gpt2_port.plumbing.paths import user_path
+from hf_gpt2_port.sources import tokenizer_places as places
 from hf_gpt2_port.sources.addresses import obtain
 from hf_gpt2_port.tokenization.byte_level import HF_NAMES, read_byte_level
 from hf_gpt2_port.tokenization.characters import characters_of_text
-from hf_gpt2_port.tokenization.classes import CLASSES
-from hf_gpt2_port.tokenization.extra_rows import is_rounded_up, with_extra_rows
-from hf_gpt2_port.tokenization.finding import read_tokenizer, tokenizer_files
-from hf_gpt2_port.tokenization.objects import read_object
+from hf_gpt2_port.tokenization.extra_rows import with_extra_rows
+from hf_gpt2_port.tokenization.finding import read_known_format, read_tokenizer
+from hf_gpt2_port.tokenization.saved_data import (
+    SavedData,
+    difference,
+    require_agreement,
+    saved_in,
+    saved_in_folders,
+)
+from hf_gpt2_port.tokenization.tables import Table
+from hf_gpt2_port.tokenization.unreadable import described
+from hf_gpt2_port.tokenization.wanted import ScriptsTokenizer, wanted_for
 
-OPENAI_MODELS = re.compile(r"(openai-community/)?gpt2(-(medium|large|xl))?")
 OTHERWISE = "Name the model's own with --tokenizer, or pass --no-tokenizer."
+IS_NEARBY = "the tokenizer that lies with the weights ({}) is the model's"
 
 
-def with_tokenizer(draft: Draft, source: Source, format: Format | None, top: Path | None) -> Draft:
-    """Attach the tokenizer that the user names, else the trainer's, else one that lies nearby.
+@dataclass(frozen=True)
+class Evidence:
+    """All that says which tokenizer a model has."""
+
+    source: Source
+    rows: int
+    folders: list[Path]
+    scripts: ScriptsTokenizer
+
+    @cached_property
+    def inside(self) -> SavedData:
+        """What the checkpoint itself holds, beside the weights or as a module's attributes."""
+        state, path = self.source.state, self.source.path
+        own = {k: v for k, v in fields(state.modules.get("")).items() if str(k)[:1] != "_"}
+        return saved_in({path.name if path else self.source.origin: own | state.beside})
+
+    @cached_property
+    def beside(self) -> SavedData:
+        """What JSON files and pickles near the checkpoint hold."""
+        return saved_in_folders(self.folders, self.rows, self.source.files.scratch)
+
+    def tables_beside(self) -> list[Table]:
+        """List the nearby tables that fit the model. Their files then count as read."""
+        tables = self.beside.fitting(self.rows)
+        for path in self.beside.paths.values() if tables else ():
+            self.source.files.use(path)
+        return tables
+
+
+def with_tokenizer(
+    draft: Draft, source: Source, format: Format | None, top: Path | None, scripts: ScriptsTokenizer
+) -> Draft:
+    """Attach the tokenizer that the user names, or else the one that the evidence shows.
 
     `top` is the folder up to which the surroundings of the weights belong to the source.
     """
-    options = source.options
-    if options.get("tokenizer") is False:
-        return replace(draft, implies_gpt2_tokenizer=False)
-    if named := _named(source, draft.sizes.vocab_size):
-        return _attached(draft, replace(named, is_named=True), options)
-    vocabulary = None
-    if format:
-        with plugins.blaming(format):
-            vocabulary = format.tokenizer(source, draft)
-    if source.path:
-        folders = _folders_around(source, top)
-        # A meta.pkl with only a size marks the folder of the user's own tokenizer.
-        folders += [p.parent for p in source.files.paths if p.name == "meta.pkl" and not vocabulary]
-    else:
-        draft, folders = _where_it_was_loaded_from(draft, source)
-    if vocabulary is None and (vocabulary := _nearest(folders, source)):
-        note = f"the tokenizer that lies with the weights ({vocabulary.origin}) is the model's"
-        draft = draft.noting("assumptions", note)
-    if unread := _unread(folders, source.files):
-        note = (
-            f"tokenizer files that were not read: {some(unread)}; --tokenizer names the one to use"
-        )
-        draft = draft.noting("limits", note)
-    if vocabulary:
-        return _attached(draft, vocabulary, options)
-    implied = draft.implies_gpt2_tokenizer and not unread and not _is_ours(source.path)
-    return replace(draft, implies_gpt2_tokenizer=implied and not _ends_in_padding(draft))
-
-
-def has_tokenizer_files(source: Source) -> bool:
-    """Tell whether any file beside the weights, or in their run's folder, is a tokenizer's."""
-    return any(map(tokenizer_files, _folders_around(source, None)))
+    without = replace(draft, implies_gpt2_tokenizer=False)
+    if source.options.get("tokenizer") is False:
+        return without
+    evidence = Evidence(source, draft.sizes.vocab_size, places.folders_around(source, top), scripts)
+    try:
+        if source.options.get("tokenizer") not in (None, ""):
+            return _attached(draft, _named(evidence), source.options)
+        if source.options.get("characters"):
+            return _with_characters(draft, evidence)
+        return _with_what_is_found(draft, evidence, format, top)
+    except MissingSettingError as question:
+        return without.asking("--tokenizer", str(question))
 
 
 def with_gpt2_tokenizer(
@@ -99,18 +119,151 @@ def require_tokenizer_to_extend(checkpoint: Checkpoint, options: ReadOptions) ->
         )
 
 
-def _named(source: Source, rows: int) -> Vocabulary | None:
-    """Read the tokenizer that the options give, if they give one."""
-    options, given = source.options, source.options.get("tokenizer")
-    if text := options.get("characters"):
-        count = rows - len(texts(options.get("extra_tokens")))
-        return characters_of_text(user_path(text), source.files, count)
-    if given in (None, ""):
-        return None
-    if not isinstance(given, str | os.PathLike):
-        return read_object(given, source.files.scratch)
-    path = obtain(given, source.files, options.get("base_url"), weights=False).path
-    return read_tokenizer(path, source.files, options.get("split_pattern"))
+def _named(evidence: Evidence) -> Vocabulary:
+    """Read or run what --tokenizer names, unless the checkpoint's own table contradicts it."""
+    source, rows, scripts = evidence.source, evidence.rows, evidence.scripts
+    options, files, given = source.options, source.files, source.options["tokenizer"]
+    if names_code(given):
+        from hf_gpt2_port.sources.by_script import run_tokenizer_file
+
+        scripts = scripts if scripts.was_sought else run_tokenizer_file(source, rows)
+        vocabulary = scripts.required(given)
+    elif isinstance(given, str | os.PathLike):
+        path = obtain(given, files, options.get("base_url"), weights=False).path
+        vocabulary = read_tokenizer(path, files, rows, source.split_pattern)
+    else:
+        from hf_gpt2_port.tokenization.objects import read_object
+
+        vocabulary = read_object(given, None, wanted_for(options, rows), files.scratch)
+    _require_one_to_agree(evidence.inside.fitting(rows), vocabulary, "--tokenizer")
+    return replace(vocabulary, is_named=True)
+
+
+def _with_characters(draft: Draft, evidence: Evidence) -> Draft:
+    """Use --characters, which is only a guess at the table, where no table is known."""
+    options, scripts = evidence.source.options, evidence.scripts
+    extra, text = texts(options.get("extra_tokens")), user_path(options["characters"] or "")
+    if scripts.question:
+        raise MissingSettingError(scripts.question)
+    tables = [*evidence.inside.fitting(evidence.rows), *evidence.tables_beside()]
+    if vocabulary := scripts.vocabulary:
+        _require_all_to_agree(tables, vocabulary)
+        draft = draft.noting("notices", "--characters was not used: the script has its own table")
+        rest = [token for token in extra if token not in vocabulary.ids]
+        return _attached(draft, vocabulary, {"extra_tokens": rest})
+    try:
+        vocabulary = characters_of_text(text, evidence.source.files, evidence.rows - len(extra))
+    except CheckpointError as error:
+        if not tables:
+            raise
+        advice = f"Leave out --characters: the model's own table is {tables[0].origin}."
+        raise CheckpointError(error.finding, advice) from error
+    _require_one_to_agree(tables, vocabulary, "--characters")
+    return _attached(draft, replace(vocabulary, is_named=True), options)
+
+
+def _with_what_is_found(
+    draft: Draft, evidence: Evidence, format: Format | None, top: Path | None
+) -> Draft:
+    source, scripts = evidence.source, evidence.scripts
+    if source.path is None:
+        draft, folders = places.where_it_was_loaded_from(draft, source)
+        evidence = replace(evidence, folders=folders)
+    if scripts.vocabulary:
+        return _attached(draft, _scripts_own(draft, evidence, format), source.options)
+    if scripts.question and not scripts.yields_to_files:
+        raise MissingSettingError(scripts.question)
+    evidence, vocabulary = _in_a_known_format(draft, evidence, format)
+    inside = evidence.inside.fitting(evidence.rows)
+    is_table = vocabulary is None or (vocabulary.kind == CHARACTERS and not vocabulary.is_native)
+    beside = evidence.tables_beside() if is_table else []
+    if vocabulary is None and (inside or beside):
+        saved = evidence.inside if inside else evidence.beside
+        vocabulary = saved.vocabulary(inside or beside, source.split_pattern)
+        vocabulary = (
+            vocabulary if inside else vocabulary.assuming(IS_NEARBY.format(vocabulary.origin))
+        )
+    if vocabulary is None and scripts.question:
+        raise MissingSettingError(scripts.question)
+    others = [] if vocabulary else places.neighbours(source, top)
+    unread = places.unread_files([*evidence.folders, *others], source.files)
+    draft = _noting_the_unused(draft, unread, [] if inside else evidence.inside.tables)
+    if vocabulary:
+        _require_all_to_agree([*inside, *beside], vocabulary)
+        return _attached(draft, vocabulary, source.options)
+    implied = draft.implies_gpt2_tokenizer and not unread and not places.is_ours(source.path)
+    draft = draft.noting("notices", *scripts.notices)
+    return replace(draft, implies_gpt2_tokenizer=implied and not _ends_in_padding(draft))
+
+
+def _scripts_own(draft: Draft, evidence: Evidence, format: Format | None) -> Vocabulary:
+    """Check the script's tokenizer against all that was saved with the weights."""
+    own, stored = evidence.scripts.vocabulary, None
+    assert own
+    with suppress(CheckpointError):  # the script shows what the files leave open
+        evidence, stored = _in_a_known_format(draft, evidence, format)
+    _require_all_to_agree([*evidence.inside.fitting(evidence.rows), *evidence.tables_beside()], own)
+    if stored is None:
+        return own
+    require_agreement(Table({n: token for token, n in stored.ids.items()}, stored.origin), own)
+    # Saved by a library, it may have a chat template and more tokens than the script has yet added.
+    is_same = all(e.decoded is None and stored.try_encoding(e.text) == e.ids for e in own.examples)
+    return replace(stored, examples=own.examples) if is_same else own
+
+
+def _in_a_known_format(
+    draft: Draft, evidence: Evidence, format: Format | None
+) -> tuple[Evidence, Vocabulary | None]:
+    """Read the trainer's own tokenizer, or else the nearest that a library has written."""
+    source, files = evidence.source, evidence.source.files
+    if format:
+        with plugins.blaming(format):
+            if vocabulary := format.tokenizer(source, draft):
+                return evidence, vocabulary
+    # A meta.pkl with only a size marks the folder of the user's own tokenizer.
+    marked = [path.parent for path in files.paths if path.name == "meta.pkl"]
+    evidence = replace(evidence, folders=[*evidence.folders, *marked]) if marked else evidence
+    # If the nearest cannot be read, one further away is no substitute.
+    folder = next((f for f in evidence.folders if places.unread_files([f], files)), None)
+    trial = SourceFiles(files.scratch)  # what turns out to be unreadable is no part of the source
+    try:
+        pattern = source.split_pattern
+        vocabulary = read_known_format(folder, trial, evidence.rows, pattern) if folder else None
+    except MissingSettingError:
+        if not evidence.inside.fitting(evidence.rows):
+            raise
+        return evidence, None
+    except CheckpointError:
+        return evidence, None
+    for path in trial.paths:
+        files.use(path)
+    return evidence, vocabulary and vocabulary.assuming(IS_NEARBY.format(vocabulary.origin))
+
+
+def _noting_the_unused(draft: Draft, unread: Sequence[Path], tables: Sequence[Table]) -> Draft:
+    kinds = {path.name: described(path) for path in unread}
+    if names := [f"{name} ({kind})" if kind else name for name, kind in kinds.items()]:
+        note = (
+            f"tokenizer files that were not read: {some(names)}; --tokenizer names the one to use"
+        )
+        draft = draft.noting("limits", note)
+    if sizes := [f"{table.origin} ({table.size:,})" for table in tables if table.is_sizeable]:
+        draft = draft.noting("dropped", f"tables whose size is not the model's: {some(sizes)}")
+    return draft
+
+
+def _require_all_to_agree(tables: Sequence[Table], vocabulary: Vocabulary) -> None:
+    for table in tables:
+        require_agreement(table, vocabulary)
+
+
+def _require_one_to_agree(tables: Sequence[Table], vocabulary: Vocabulary, flag: str) -> None:
+    if tables and not any(table.agrees_with(vocabulary) for table in tables):
+        raise CheckpointError(
+            f"The table that was saved with the model ({tables[0].origin}) contradicts {flag} "
+            f"({vocabulary.origin}). {difference(tables[0], vocabulary)}",
+            f"Leave out {flag}, or name the tokenizer that the model was trained with.",
+        )
 
 
 def _attached(
@@ -125,78 +278,8 @@ def _attached(
         )
     checkpoint = replace(checkpoint, vocabulary=vocabulary, implies_gpt2_tokenizer=False)
     checkpoint = checkpoint.noting("assumptions", *vocabulary.assumptions)
+    checkpoint = checkpoint.noting("limits", *vocabulary.limits)
     return with_extra_rows(checkpoint, texts(options.get("extra_tokens")))
-
-
-def _folders_around(source: Source, top: Path | None) -> list[Path]:
-    """List the folders in which a tokenizer could be the checkpoint's, the nearest first."""
-    between = (
-        p
-        for home in source.folders
-        for p in home.parents
-        if top and p.is_relative_to(top.resolve())
-    )
-    return _with_subfolders([*source.folders, *source.above, *between])
-
-
-def _where_it_was_loaded_from(draft: Draft, source: Source) -> tuple[Draft, list[Path]]:
-    """Follow the name_or_path that from_pretrained leaves in a live module."""
-    name = source.module_config().get("_name_or_path")
-    if not isinstance(name, str) or not name:
-        return draft, []
-    if os.path.isdir(name):  # noqa: PTH112  (Path's own raises on a name that is too long)
-        folder = Path(name).resolve()
-        above = [folder.parent] if STEP_FOLDER.fullmatch(folder.name) else []
-        return draft, _with_subfolders([folder, *above])
-    if OPENAI_MODELS.fullmatch(name) and draft.implies_gpt2_tokenizer:
-        return draft, []
-    from hf_gpt2_port.hub.download import is_cached
-
-    if is_cached(name):  # so a folder that has since gone never becomes a request
-        with suppress(NetworkError):
-            return draft, [obtain(f"hf:{name}", source.files, None, weights=False).path]
-    note = f"the tokenizer of {name}, which the module was loaded from, was not read"
-    return replace(draft, implies_gpt2_tokenizer=False).noting("notices", note), []
-
-
-def _with_subfolders(folders: Iterable[Path]) -> list[Path]:
-    return list(dict.fromkeys(p for folder in folders for p in (folder, folder / "tokenizer")))
-
-
-def _nearest(folders: list[Path], source: Source) -> Vocabulary | None:
-    """Read the first tokenizer there is. If that fails, one further away is no substitute."""
-    files = source.files
-    folder = next((folder for folder in folders if _unread([folder], files)), None)
-    if folder is None:
-        return None
-    trial = SourceFiles(files.scratch)  # what turns out to be unreadable is no part of the source
-    try:
-        vocabulary = read_tokenizer(folder, trial, source.options.get("split_pattern"))
-    except CheckpointError:
-        return None
-    for path in trial.paths:
-        files.use(path)
-    return vocabulary
-
-
-def _unread(folders: list[Path], files: SourceFiles) -> list[str]:
-    read = {path.parent.resolve() / path.name for path in files.paths}
-    # These are the same tokenizer again, for programs that do not read the first.
-    twins = (*HF_NAMES, *(kind.file for kind in CLASSES.values()))
-    read |= {p.with_name(n) for p in read if p.name == "tokenizer.json" for n in twins}
-    found = (path for folder in folders for path in tokenizer_files(folder))
-    unread = (path for path in found if path.parent.resolve() / path.name not in read)
-    return list(dict.fromkeys(p.name for p in unread if not (_is_ours(p) and _has_twin(p, read))))
-
-
-def _has_twin(path: Path, read: set[Path]) -> bool:
-    """Tell whether the trainer's own copy of a tokenizer that we exported has been read."""
-    return any(each in read for each in tokenizer_files(path.parent.resolve()))
-
-
-def _is_ours(path: Path | None) -> bool:
-    written = conversion_json.read_record(path.parent) if path else None
-    return bool(path and written and path.name in written["files"])
 
 
 def _ends_in_padding(draft: Draft) -> bool:

@@ -75,29 +75,31 @@ def with_ends(
         vocabulary.options.get(own or role) if config.get(f"add_{role}", bool(own)) else None
         for own, role in zip(usual, ("bos_token", "eos_token"), strict=True)
     )
-    if not (first or last):
+    return around_every_text(vocabulary, [first] if first else [], [last] if last else [])
+
+
+def around_every_text(vocabulary: Vocabulary, before: list[str], after: list[str]) -> Vocabulary:
+    """Put these tokens before and after every text."""
+    if not (before or after):
         return vocabulary
 
     def around(text: str, type_id: int) -> list[dict[str, Any]]:
-        parts = [first, text, last]
-        kinds = ("SpecialToken", "Sequence", "SpecialToken")
-        return [{k: {"id": p, "type_id": type_id}} for k, p in zip(kinds, parts, strict=True) if p]
+        first, last = ([("SpecialToken", token) for token in side] for side in (before, after))
+        parts = (*first, ("Sequence", text), *last)
+        return [{kind: {"id": name, "type_id": type_id}} for kind, name in parts]
 
+    ids = vocabulary.ids
     template = {
         "type": "TemplateProcessing",
         "single": around("A", 0),
         "pair": around("A", 0) + around("B", 1),
-        "special_tokens": {
-            token: {"id": token, "ids": [vocabulary.ids[token]], "tokens": [token]}
-            for token in filter(None, (first, last))
-        },
+        "special_tokens": {t: {"id": t, "ids": [ids[t]], "tokens": [t]} for t in (*before, *after)},
     }
-    before, after = ((vocabulary.ids[token],) if token else () for token in (first, last))
     return replace(
         vocabulary,
         kind="BPE" if vocabulary.kind == BYTE_LEVEL else vocabulary.kind,
         spec={**vocabulary.spec, "post_processor": template},
-        ends=(before, after),
+        ends=(tuple(ids[token] for token in before), tuple(ids[token] for token in after)),
     )
 
 

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from tokenizers.pre_tokenizers import ByteLevel
-
+from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.errors import REPLACE_IT, CheckpointError, damaged, unsupported
+from hf_gpt2_port.errors import NAME_ITS_CODE, CheckpointError, MissingSettingError, damaged
 from hf_gpt2_port.model.vocabulary import (
     BYTE_LEVEL,
+    BYTE_STAGE,
+    CHARACTERS,
     END_OF_TEXT,
     SPECIAL_ROLES,
     Vocabulary,
@@ -18,9 +19,23 @@ from hf_gpt2_port.model.vocabulary import (
     bpe_model,
     require_token_ids,
     roles_by_name,
+    split_stage,
     tokenizer_spec,
 )
 from hf_gpt2_port.plumbing.paths import beside
+from hf_gpt2_port.tokenization.characters import character_table
+from hf_gpt2_port.tokenization.dialects import in_dialect
+from hf_gpt2_port.tokenization.letters import ALPHABET
+from hf_gpt2_port.tokenization.split_patterns import (
+    GPT2_PATTERNS,
+    PATTERNS,
+    ask_for_pattern,
+    cut_token,
+    fitting_patterns,
+    named_pattern,
+    splitting_by,
+)
+from hf_gpt2_port.tokenization.tables import as_table
 
 OPENAI_NAMES = ("encoder.json", "vocab.bpe")
 HF_NAMES = ("vocab.json", "merges.txt")
@@ -28,14 +43,17 @@ KERAS_NAMES = ("assets/tokenizer/vocabulary.json", "assets/tokenizer/merges.txt"
 NAMED_PAIR = re.compile(r".+-(vocab\.json|merges\.txt)")
 NO_PREFIX_SPACE = "the tokenizer splits a text as GPT-2's does, and puts no space before it"
 VERSION_LINE = "#version: 0.2"
-STAGE = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
 
 
-def find_byte_level(near: Path, names: tuple[str, str], files: SourceFiles) -> Vocabulary | None:
-    """Read the two files of these names beside `near`. Only one of them is an error."""
+def find_byte_level(
+    near: Path, names: tuple[str, str], files: SourceFiles, split_pattern: str | None
+) -> Vocabulary | None:
+    """Read the two files of these names beside `near`. Only half of a BPE is an error."""
     tokens, merges = (beside(near, name) for name in names)
     if tokens and merges:
-        return read_byte_level(tokens, merges, files)
+        return read_byte_level(tokens, merges, files, split_pattern)
+    if tokens and not _is_byte_level(fields(SourceFiles(files.scratch).json_value(tokens))):
+        return None  # a table of another kind, which needs no merges
     if found := tokens or merges:
         raise CheckpointError(
             f"{found} is only half of the tokenizer: {names[bool(tokens)]} is missing. "
@@ -44,36 +62,54 @@ def find_byte_level(near: Path, names: tuple[str, str], files: SourceFiles) -> V
     return None
 
 
-def read_named_pair(path: Path, files: SourceFiles) -> Vocabulary | None:
+def read_named_pair(path: Path, files: SourceFiles, split_pattern: str | None) -> Vocabulary | None:
     """Read NAME-vocab.json and NAME-merges.txt, as the tokenizers library saves them, by either."""
     name = path.name.rpartition("-")[0]
-    found = find_byte_level(path, (f"{name}-{HF_NAMES[0]}", f"{name}-{HF_NAMES[1]}"), files)
-    if found is None:
-        return None
-    merges, letters = found.spec["model"]["merges"], set(ByteLevel.alphabet())
-    merged = set(map("".join, merges))
-    if not letters.issuperset("".join(merged)) or any(t.endswith("</w>") for t in merged):
-        raise unsupported(
-            path, "from a BPE that is not byte-level, whose rules it lacks", REPLACE_IT
-        )
+    names = f"{name}-{HF_NAMES[0]}", f"{name}-{HF_NAMES[1]}"
+    found = find_byte_level(path, names, files, split_pattern)
+    if found is None or found.kind == CHARACTERS:
+        return found
+    merged = set(map("".join, found.spec["model"]["merges"]))
     special = [token for token in found.ids if len(token) > 1 and token not in merged]
-    vocabulary = byte_level_bpe(found.origin, found.ids, merges, special)
-    options = {**vocabulary.options, **roles_by_name(special)}
-    return replace(vocabulary, options=options, assumptions=(NO_PREFIX_SPACE,))
+    added = [added_token(token, found.ids[token], special=True) for token in special]
+    return replace(
+        found,
+        spec={**found.spec, "added_tokens": added},
+        options={**found.options, **roles_by_name(special)},
+        assumptions=() if split_pattern else (NO_PREFIX_SPACE,),
+    )
 
 
-def read_byte_level(tokens_path: Path, merges_path: Path, files: SourceFiles) -> Vocabulary:
-    """Read a table of tokens and a list of merges, and check that they belong together."""
-    tokens = files.json(tokens_path)
+def read_byte_level(
+    tokens_path: Path, merges_path: Path, files: SourceFiles, split_pattern: str | None = None
+) -> Vocabulary:
+    """Read a table of tokens and a list of merges, and check that they are of GPT-2's kind."""
+    tokens, origin = files.json(tokens_path), f"{tokens_path.name} and {merges_path.name}"
     require_token_ids(tokens_path, tokens)
     lines = [line for line in files.text(merges_path).split("\n") if line.strip()]
     # OpenAI's encoder skips the first line whatever it holds. Keras writes no version line.
     if lines and (lines[0].lstrip().startswith("#version") or merges_path.suffix == ".bpe"):
         del lines[0]
     merges = [line.split() for line in lines]
+    if not _is_byte_level(tokens):
+        if not merges and (table := as_table(tokens)) and table.is_characters:
+            return character_table(origin, tokens, where=tokens_path)
+        raise MissingSettingError(
+            f"{tokens_path} and {merges_path.name} are from a BPE that is not byte-level, and do "
+            "not show how it splits a text.",
+            f"Pass --tokenizer with its tokenizer.json. Or {NAME_ITS_CODE}",
+        )
     _require_matching(tokens, merges, tokens_path, merges_path)
-    origin = f"{tokens_path.name} and {merges_path.name}"
-    return byte_level_bpe(origin, tokens, merges, [END_OF_TEXT] if END_OF_TEXT in tokens else [])
+    vocabulary = byte_level_bpe(origin, tokens, merges, [END_OF_TEXT] * (END_OF_TEXT in tokens))
+    if split_pattern:
+        return splitting_by(vocabulary, named_pattern(split_pattern))
+    if not vocabulary.is_gpt2 and (token := cut_token(vocabulary, PATTERNS["gpt2"])):
+        raise ask_for_pattern(
+            f"{tokens_path} has the token {token[:40]!r}, so it was not trained with the pattern "
+            "by which GPT-2 splits a text.",
+            fitting_patterns(vocabulary, PATTERNS),
+        )
+    return vocabulary
 
 
 def byte_level_bpe(
@@ -83,10 +119,25 @@ def byte_level_bpe(
     spec = tokenizer_spec(
         bpe_model(tokens, merges, continuing_subword_prefix="", end_of_word_suffix=""),
         added_tokens=[added_token(token, tokens[token], special=True) for token in special],
-        **dict.fromkeys(("pre_tokenizer", "post_processor", "decoder"), STAGE),
+        **dict.fromkeys(("pre_tokenizer", "post_processor", "decoder"), BYTE_STAGE),
     )
     roles = SPECIAL_ROLES[:3] if END_OF_TEXT in special else ()
     return Vocabulary(BYTE_LEVEL, origin, spec, dict.fromkeys(roles, END_OF_TEXT))
+
+
+def as_gpt2s_kind(vocabulary: Vocabulary) -> Vocabulary:
+    """Write a tokenizer as GPT-2's, which more programs read, if it has no other rule."""
+    spec, model = vocabulary.spec, vocabulary.spec["model"]
+    splitters = (spec["pre_tokenizer"] or {}).get("pretokenizers", [])
+    bytewise = BYTE_STAGE | {"use_regex": False}
+    gpt2s = (split_stage(in_dialect(p, "regex"), "Removed", invert=True) for p in GPT2_PATTERNS)
+    is_plain = not (spec["normalizer"] or spec["post_processor"] or model.get("unk_token"))
+    is_plain = is_plain and spec["decoder"] == BYTE_STAGE and not model.get("ignore_merges")
+    if not (is_plain and model.get("merges") and splitters in ([each, bytewise] for each in gpt2s)):
+        return vocabulary
+    stock = byte_level_bpe(vocabulary.origin, model["vocab"], model["merges"], [])
+    spec = {**stock.spec, "added_tokens": spec["added_tokens"]}
+    return replace(vocabulary, kind=BYTE_LEVEL, spec=spec)
 
 
 def looks_like_merges(path: Path) -> bool:
@@ -97,7 +148,7 @@ def looks_like_merges(path: Path) -> bool:
 
 def with_prefix_space(vocabulary: Vocabulary, wanted: bool) -> Vocabulary:
     """Set whether a space is put before every text."""
-    spec = {**vocabulary.spec, "pre_tokenizer": STAGE | {"add_prefix_space": wanted}}
+    spec = {**vocabulary.spec, "pre_tokenizer": BYTE_STAGE | {"add_prefix_space": wanted}}
     return replace(
         vocabulary, spec=spec, options={**vocabulary.options, "add_prefix_space": wanted}
     )
@@ -107,6 +158,14 @@ def merges_text(vocabulary: Vocabulary) -> str:
     """Return the contents of merges.txt."""
     lines = [VERSION_LINE, *map(" ".join, vocabulary.spec["model"]["merges"])]
     return "\n".join(lines) + "\n"
+
+
+def _is_byte_level(tokens: Mapping[str, int]) -> bool:
+    """Tell whether a table spells bytes as GPT-2's does, with no mark for the end of a word."""
+    single = {token for token in tokens if len(token) == 1}
+    has_marks = any(token + "</w>" in tokens for token in single)
+    # A few characters may have been added later, as tokens of their own.
+    return "Ġ" in single and (single >= ALPHABET or single <= ALPHABET) and not has_marks
 
 
 def _require_matching(

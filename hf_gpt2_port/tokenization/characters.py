@@ -1,20 +1,20 @@
-"""One id for each character: from nanoGPT's meta.pkl, a table, or the training text."""
+"""One id for each character: from a table, or from the training text."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from hf_gpt2_port.containers.pickles import Stream, fields, read_pickle
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.errors import CheckpointError, UsageError, not_utf8, unsupported
+from hf_gpt2_port.errors import CheckpointError, UsageError, not_utf8
 from hf_gpt2_port.model.vocabulary import (
     CHARACTERS,
     END_OF_TEXT,
+    NO_SUCH_TOKEN,
     Vocabulary,
     added_token,
     bpe_model,
     require_token_ids,
+    roles_by_name,
     tokenizer_spec,
 )
 
@@ -28,23 +28,7 @@ NAMES_BY_ROLE = {
     "pad_token": PAD_NAMES,
 }
 OUR_TOKENS = {*END_NAMES, *PAD_NAMES}
-
-
-def read_characters(path: Path, files: SourceFiles) -> Vocabulary | None:
-    """Read a table of characters from a pickle, without running it. None if it has only a size."""
-    entries = fields(read_pickle(Stream(path, files.map(path))))
-    if "vocab_size" in entries and not entries.keys() & {"stoi", "itos"}:
-        return None
-    table = fields(entries.get("stoi"))
-    plain = table.keys() - OUR_TOKENS
-    if not plain or not all(isinstance(token, str) and len(token) == 1 for token in plain):
-        raise unsupported(
-            path,
-            "not a table of single characters under 'stoi', but another kind of vocabulary",
-            "Pass its tokenizer.json with --tokenizer, or pass --no-tokenizer.",
-        )
-    roles = {role: n for role, names in NAMES_BY_ROLE.items() for n in names if n in table}
-    return replace(character_table(path.name, table, where=path), options=roles)
+NO_ENDS = "the tokenizer puts no start or end token around a text; naming its code would show that"
 
 
 def characters_of_text(path: Path, files: SourceFiles, count: int) -> Vocabulary:
@@ -72,11 +56,13 @@ def characters_of_text(path: Path, files: SourceFiles, count: int) -> Vocabulary
 def character_table(origin: str, table: Mapping[str, int], *, where: object) -> Vocabulary:
     """Make a tokenizer of characters. Any longer token is a special one, such as <pad>."""
     require_token_ids(where, table)
-    # With an unknown token that is not in the table, a foreign character raises, as it does in
-    # nanoGPT. Without one, it would be dropped in silence.
+    special = [token for token in table if len(token) > 1]
     spec = tokenizer_spec(
-        bpe_model(table, [], unk_token="<character not in the table>"),
+        bpe_model(table, [], unk_token=NO_SUCH_TOKEN),
         decoder={"type": "Fuse"},
-        added_tokens=[added_token(t, n, special=True) for t, n in table.items() if len(t) > 1],
+        added_tokens=[added_token(token, table[token], special=True) for token in special],
     )
-    return Vocabulary(CHARACTERS, origin, spec)
+    theirs = roles_by_name(token for token in special if token not in OUR_TOKENS)
+    ours = {role: n for role, names in NAMES_BY_ROLE.items() for n in names if n in table}
+    assumptions = (NO_ENDS,) if theirs.keys() - {"pad_token"} else ()
+    return Vocabulary(CHARACTERS, origin, spec, ours | theirs, assumptions=assumptions)

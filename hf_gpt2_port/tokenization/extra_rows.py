@@ -13,12 +13,14 @@ from hf_gpt2_port.model.checkpoint import (
     as_list,
 )
 from hf_gpt2_port.model.tensors import with_rows
-from hf_gpt2_port.model.vocabulary import END_OF_TEXT, Vocabulary, added_token, placeholder
+from hf_gpt2_port.model.vocabulary import (
+    END_OF_TEXT,
+    Vocabulary,
+    added_token,
+    is_rounded_up,
+    placeholder,
+)
 from hf_gpt2_port.tokenization.writing import as_long_as
-
-# What trainers round a vocabulary up to a multiple of. Megatron takes 128 for each rank.
-MULTIPLES = range(64, 1025, 64)
-SMALL_MULTIPLE = 128
 
 
 def with_extra_rows(checkpoint: AnyCheckpoint, names: list[str]) -> AnyCheckpoint:
@@ -57,12 +59,6 @@ def with_special_tokens(
     tokens = {row: name for name, row in ids.items()}
     named = _with_tokens(cast(Vocabulary, checkpoint.vocabulary), tokens, roles)
     return _unsuppressed(replace(checkpoint, vocabulary=replace(named, nameless=0)), tokens)
-
-
-def is_rounded_up(tokens: int, rows: int) -> bool:
-    """Tell whether a trainer would make this many rows for that many tokens."""
-    multiples = (m for m in MULTIPLES if m <= max(SMALL_MULTIPLE, rows // 2))
-    return any(rows % multiple == 0 and rows - tokens < multiple for multiple in multiples)
 
 
 def _special_rows(checkpoint: BaseCheckpoint, role: str, among: range) -> list[int]:

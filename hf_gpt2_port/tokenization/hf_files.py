@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import REPLACE_IT, CheckpointError, parsing, unsupported
 from hf_gpt2_port.model.vocabulary import (
@@ -35,24 +36,24 @@ from hf_gpt2_port.tokenization.self_padding import config_without_padding, spec_
 CHAT_TEMPLATES = "additional_chat_templates"
 
 
-def find_pretrained(near: Path, files: SourceFiles) -> Vocabulary | None:
+def find_pretrained(near: Path, files: SourceFiles, split_pattern: str | None) -> Vocabulary | None:
     """Read the tokenizer that transformers would load from the files beside `near`."""
     whole = beside(near, "tokenizer.json")
-    vocabulary = (
-        read_tokenizer_json(whole, files) if whole else find_byte_level(near, HF_NAMES, files)
-    )
+    vocabulary = read_tokenizer_json(whole, files) if whole else None
+    vocabulary = vocabulary or find_byte_level(near, HF_NAMES, files, split_pattern)
     if vocabulary is None:
         return _find_by_class(near, files)
+    is_whole = vocabulary.is_native
     config = read_settings(near, files)
-    _require_stock(near.parent / "tokenizer_config.json", config, is_whole=bool(whole))
+    _require_stock(near.parent / "tokenizer_config.json", config, is_whole=is_whole)
     with parsing(near.parent / "tokenizer_config.json", "a valid tokenizer configuration"):
         vocabulary = _with_settings(vocabulary, near, files, config, {})
-        if vocabulary.kind != BYTE_LEVEL:
-            return vocabulary
-        own = vocabulary.spec["pre_tokenizer"]["add_prefix_space"]
-        vocabulary = with_prefix_space(vocabulary, vocabulary.options.get("add_prefix_space", own))
+        if vocabulary.kind == BYTE_LEVEL:
+            own = vocabulary.spec["pre_tokenizer"]["add_prefix_space"]
+            wanted = vocabulary.options.get("add_prefix_space", own)
+            vocabulary = with_prefix_space(vocabulary, wanted)
         # A tokenizer.json has its own rule for these.
-        return vocabulary if whole else with_ends(vocabulary, config, (None, None))
+        return vocabulary if is_whole else with_ends(vocabulary, config, (None, None))
 
 
 def read_settings(near: Path, files: SourceFiles) -> dict[str, Any]:
@@ -103,15 +104,19 @@ def _with_settings(
     return vocabulary
 
 
-def read_tokenizer_json(path: Path, files: SourceFiles) -> Vocabulary:
-    """Read a tokenizer.json by itself."""
+def read_tokenizer_json(path: Path, files: SourceFiles) -> Vocabulary | None:
+    """Read a tokenizer.json by itself. None if it is JSON that the library did not write."""
+    data = SourceFiles(files.scratch).json_value(path)
+    if not {"model", "added_tokens", "pre_tokenizer"} <= fields(data).keys():
+        return None
+    files.use(path)
     with parsing(path, "a tokenizer.json of the tokenizers library"):
         # Through the library, which checks it and brings older spellings up to date.
-        spec = json.loads(Tokenizer.from_str(json.dumps(files.json(path))).to_str())
+        spec = json.loads(Tokenizer.from_str(json.dumps(data)).to_str())
     padding = spec["padding"]
     spec |= {"truncation": None, "padding": None}  # left over from the last call before saving
     spec = spec_without_padding(spec)
-    vocabulary = Vocabulary(_kind(spec), path.name, spec)
+    vocabulary = Vocabulary(_kind(spec), path.name, spec, is_native=True)
     require_token_ids(path, vocabulary.ids)
     roles = SPECIAL_ROLES[:3] if END_OF_TEXT in vocabulary.ids else ()
     options = dict.fromkeys(roles, END_OF_TEXT)

@@ -13,7 +13,7 @@ import numpy as np
 
 from hf_gpt2_port.containers.token_files import Ids, TokenFile, raw_tokens
 from hf_gpt2_port.errors import CheckpointError, not_utf8
-from hf_gpt2_port.model.vocabulary import CHARACTERS, Vocabulary
+from hf_gpt2_port.model.vocabulary import WORDS, Vocabulary
 
 # More than a token takes in ordinary text, so that this many bytes for each fill a window.
 BYTES_PER_TOKEN = 8
@@ -74,6 +74,13 @@ def windows_of_text(
     return replace(windows_of_ids(raw_tokens(encoded, np.int32), length, count), path=path)
 
 
+def pieces_of_text(path: Path, count: int, size: int) -> list[str]:
+    """Read at most `count` pieces of about `size` bytes, evenly from a text."""
+    return [
+        _piece(path, start, size) for start in _spread(range(0, path.stat().st_size, size), count)
+    ]
+
+
 def _spread(starts: Sequence[int], count: int) -> Sequence[int]:
     """Take the middle one of each of `count` equal parts."""
     if len(starts) <= count:
@@ -113,8 +120,8 @@ def _encoded(path: Path, vocabulary: Vocabulary, text: str) -> Ids:
     try:
         return np.array(vocabulary.encode(text), np.int32)
     except Exception as error:  # tokenizers has no class of its own for an unknown token
-        parts = text if vocabulary.kind == CHARACTERS else text.split()
-        foreign = next((part for part in parts if part not in vocabulary.ids), "")
+        parts = dict.fromkeys(text.split() if vocabulary.kind == WORDS else text)
+        foreign = next((part for part in parts if vocabulary.try_encoding(part) is None), "")
         raise CheckpointError(
             f"{path} has {foreign[:40]!r}, for which the tokenizer ({vocabulary.origin}) has no "
             "token.",

@@ -1,7 +1,7 @@
 """WordPiece, from a vocab.txt with one token on each line."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,13 +30,18 @@ NO_ENDS = (
 def read_bare_word_piece(path: Path, files: SourceFiles) -> Vocabulary:
     """Read a vocabulary that has no settings, by the rules that its tokens suggest."""
     ids = _ids(path, files, ROLES["unk_token"])
-    is_chinese = sum("\u4e00" <= token <= "\u9fff" for token in ids) >= CHINESE_SHARE * len(ids)
-    is_cased = not is_chinese and any(t != t.lower() for t in ids if not t.startswith(("[", "<")))
+    has_capitals = any(t != t.lower() for t in ids if not t.startswith(("[", "<")))
+    is_cased = has_capitals and not is_chinese(ids)
     vocabulary = _word_piece(path, ids, {"do_lower_case": not is_cased}, ROLES)
     rule = AS_IN_BERT.format("keeps its capitals" if is_cased else "is put in lower case")
-    if is_chinese:
+    if is_chinese(ids):
         vocabulary, rule = _isolating_digits(vocabulary), GPT2_CHINESE
     return replace(vocabulary, assumptions=(f"{rule}, {NO_ENDS}",))
+
+
+def is_chinese(tokens: Collection[str]) -> bool:
+    """Tell whether many of the tokens are Chinese."""
+    return sum("\u4e00" <= token <= "\u9fff" for token in tokens) >= CHINESE_SHARE * len(tokens)
 
 
 def read_word_piece(path: Path, files: SourceFiles, config: Mapping[str, Any]) -> Vocabulary:

@@ -21,6 +21,7 @@ from hf_gpt2_port.verification.tensors import compare_tensors
 from hf_gpt2_port.verification.tokenizer import (
     compare_tokenizer,
     decomposed_texts,
+    examples_of,
     load_tokenizer,
     probe_texts,
 )
@@ -132,11 +133,16 @@ def _check_tokenizer(findings: Findings, checkpoint: Checkpoint, every_token: bo
     if vocabulary is None:
         return
     if tokenizer is not None:
-        texts = probe_texts(vocabulary, every_token=every_token)
-        decomposed, length = decomposed_texts(vocabulary, texts), checkpoint.padded_length
-        findings.problems += compare_tokenizer(vocabulary, tokenizer, texts, length)
+        length, examples, decomposed = checkpoint.padded_length, vocabulary.examples, []
+        if not examples:
+            texts = probe_texts(vocabulary, every_token=every_token)
+            examples = examples_of(vocabulary, texts)
+            decomposed = examples_of(vocabulary, decomposed_texts(vocabulary, texts))
+        findings.problems += compare_tokenizer(vocabulary, tokenizer, examples, length)
         findings.flaws += compare_tokenizer(vocabulary, tokenizer, decomposed, length)
-        findings.measured["tokenizer_texts"] = len(texts) + len(decomposed) * (not findings.flaws)
+        findings.measured["tokenizer_texts"] = len(examples) + len(decomposed) * (
+            not findings.flaws
+        )
     else:
         findings.gaps.append(
             f"there is no tokenizer, though the checkpoint has {vocabulary.origin}"

@@ -1,7 +1,7 @@
 """The ids that stock AutoTokenizer gives, against those of the checkpoint's tokenizer."""
 
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,13 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from hf_gpt2_port.errors import parsing
-from hf_gpt2_port.model.vocabulary import CHARACTERS, SENTENCE_PIECE, WORDS, Vocabulary, placeholder
+from hf_gpt2_port.model.vocabulary import (
+    SENTENCE_PIECE,
+    Example,
+    Vocabulary,
+    encodable_part,
+    placeholder,
+)
 from hf_gpt2_port.tokenization.self_padding import padded_ids
 
 FILES = ("tokenizer.json", "vocab.json")
@@ -41,14 +47,14 @@ def probe_texts(vocabulary: Vocabulary, *, every_token: bool) -> list[str]:
     words = [word for word in words if not any(unicodedata.category(c)[0] == "M" for c in word)]
     starts = range(0, len(words), TOKENS_IN_A_TEXT)
     texts = [*TEXTS, *(" ".join(words[start : start + TOKENS_IN_A_TEXT]) for start in starts)]
-    if vocabulary.kind == CHARACTERS:
-        return ["".join(c for c in text if c in vocabulary.ids) for text in texts]
-    if vocabulary.kind == WORDS:
-        return texts[len(TEXTS) :]
     if not vocabulary.trainer_encode:  # SentencePiece spells its special tokens out
         texts.append(f"Some {vocabulary.options.get('eos_token')} more")
     name = placeholder(vocabulary.size)
-    return texts if _can_look_up(vocabulary, name) else [*texts, name]
+    texts += [] if _can_look_up(vocabulary, name) else [name]
+    unknown = vocabulary.spec["model"].get("unk_token")
+    if unknown is None or unknown in vocabulary.ids:
+        return texts
+    return [part for text in texts if (part := encodable_part(text, vocabulary.try_encoding))]
 
 
 def decomposed_texts(vocabulary: Vocabulary, texts: list[str]) -> list[str]:
@@ -67,19 +73,25 @@ def _can_look_up(vocabulary: Vocabulary, name: str) -> bool:
     if vocabulary.kind == SENTENCE_PIECE and model["type"] == "Unigram":
         return True
     is_cut = splitter is not None and len(splitter.pre_tokenize_str(name)) > 1
-    return bool(vocabulary.trainer_encode and model.get("ignore_merges")) and not is_cut
+    return bool(model.get("ignore_merges") or model["type"] == "WordLevel") and not is_cut
+
+
+def examples_of(vocabulary: Vocabulary, texts: Iterable[str]) -> list[Example]:
+    """Return each text with the ids that the checkpoint's tokenizer gives it."""
+    return [Example(text, vocabulary.encode(text), None) for text in texts if text]
 
 
 def compare_tokenizer(
-    vocabulary: Vocabulary, tokenizer: Any, texts: list[str], padded_length: int | None
+    vocabulary: Vocabulary, tokenizer: Any, examples: Iterable[Example], padded_length: int | None
 ) -> list[str]:
-    """Describe the first text that gets other ids. With `padded_length`, those of the book."""
+    """Describe the first text that gets other ids, or is decoded otherwise.
+
+    With `padded_length`, the ids must be padded as the book does.
+    """
     can_tie = vocabulary.kind == SENTENCE_PIECE and vocabulary.spec["model"]["type"] == "Unigram"
     spell = partial(vocabulary.backend.decode, skip_special_tokens=False)
-    for text in filter(None, texts):
-        expected = vocabulary.encode(text)
-        if padded_length:
-            expected = padded_ids(vocabulary, expected, padded_length)
+    for text, ids, decoded in examples:
+        expected = padded_ids(vocabulary, ids, padded_length) if padded_length else ids
         with parsing("The folder's tokenizer", "one that can encode the checkpoint's texts"):
             found = tokenizer(text, truncation=bool(padded_length), verbose=False)["input_ids"]
         if found != expected and not (can_tie and is_tie(found, expected, spell)):
@@ -90,6 +102,8 @@ def compare_tokenizer(
                 f"the tokenizer is not the checkpoint's ({vocabulary.origin}): in {text[:40]!r} "
                 f"it gives the ids {found[at : at + 5]} for {expected[at : at + 5]}"
             ]
+        if decoded is not None and (spelled := tokenizer.decode(ids)) != decoded:
+            return [f"the tokenizer decodes {decoded[:40]!r} as {spelled[:40]!r}"]
     return []
 
 

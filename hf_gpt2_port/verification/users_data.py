@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from hf_gpt2_port.containers.token_files import open_tokens
-from hf_gpt2_port.errors import UsageError
+from hf_gpt2_port.errors import CheckpointError, UsageError
 from hf_gpt2_port.model.checkpoint import Checkpoint
 from hf_gpt2_port.options import DataOptions
 from hf_gpt2_port.plumbing.paths import user_path
@@ -28,8 +28,24 @@ def with_loss_on_data(checkpoint: Checkpoint, options: DataOptions, scratch: Pat
     if checkpoint.is_renamed:
         checkpoint = require_best_arrangement(checkpoint, windows, device)
     losses = measure(checkpoint, windows, device)
-    doubts = [GUESSING] if losses.mean >= math.log(checkpoint.token_count) else []
-    return checkpoint.with_losses(**losses.summary()).noting("notices", *doubts)
+    checkpoint = checkpoint.with_losses(**losses.summary())
+    return checkpoint.noting("notices", GUESSING) if _is_guessing(checkpoint) else checkpoint
+
+
+def require_better_than_guessing(checkpoint: Checkpoint, options: DataOptions) -> None:
+    """Refuse a model that cannot predict --text at all, which is how a wrong tokenizer shows."""
+    if options.get("text") is not None and checkpoint.vocabulary and _is_guessing(checkpoint):
+        raise CheckpointError(
+            f"On {options['text']}, {checkpoint.origin} does no better than guessing: its loss is "
+            f"{checkpoint.losses['loss']:.2f}, and guessing gives "
+            f"{math.log(checkpoint.token_count):.2f}. That is what a wrong tokenizer looks like.",
+            f"Check that the model was trained with this one ({checkpoint.vocabulary.origin}), "
+            "and on text of this kind. If the model is untrained, leave out --text.",
+        )
+
+
+def _is_guessing(checkpoint: Checkpoint) -> bool:
+    return checkpoint.losses["loss"] >= math.log(checkpoint.token_count)
 
 
 def data_path(options: DataOptions) -> Path | None:
@@ -62,6 +78,6 @@ def _windows(checkpoint: Checkpoint, path: Path, options: DataOptions, scratch: 
     if checkpoint.vocabulary is None:
         raise UsageError(
             f"{checkpoint.origin} has no tokenizer to encode {path} with. Name one with "
-            "--tokenizer or --characters, or pass its ids to --tokens."
+            "--tokenizer, or pass its ids to --tokens."
         )
     return windows_of_text(path, checkpoint.vocabulary, length, count, scratch)

@@ -5,7 +5,8 @@ import string
 
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
-from hf_gpt2_port.tokenization.ranks import LETTERS, in_dialect
+from hf_gpt2_port.tokenization.dialects import in_dialect
+from hf_gpt2_port.tokenization.letters import LETTERS
 
 CORPUS = [
     "The King is here, and the first of his men don't know it.\n",

@@ -13,7 +13,8 @@ from pathlib import Path
 from hf_gpt2_port.live.guard.child import ERRORS, serve
 
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(["hf_gpt2_port.sources.script_child", "torch._dynamo"])
+CHILDREN = [f"hf_gpt2_port.sources.{name}_child" for name in ("script", "tokenizer")]
+SERVER.set_forkserver_preload([*CHILDREN, "torch._dynamo"])
 
 
 class WarmChild:

@@ -6,7 +6,8 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import hf_gpt2_port
-from hf_gpt2_port.tokenization.ranks import GPT2_PATTERNS, LETTERS
+from hf_gpt2_port.tokenization.letters import LETTERS
+from hf_gpt2_port.tokenization.split_patterns import GPT2_PATTERNS
 from tests.support.cases import refusal
 from tests.support.models import gpt2
 

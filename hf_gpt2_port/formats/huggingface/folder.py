@@ -81,7 +81,12 @@ def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
     places = (
         [source.path, *(folder / "config.json" for folder in source.above)] if source.path else []
     )
-    return next(filter(None, (find_pretrained(near, source.files) for near in places)), None)
+    return next(
+        filter(
+            None, (find_pretrained(near, source.files, source.split_pattern) for near in places)
+        ),
+        None,
+    )
 
 
 def _with_folder_settings(draft: Draft, source: Source, config: Mapping[str, Any]) -> Draft:

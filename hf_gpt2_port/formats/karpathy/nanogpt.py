@@ -21,7 +21,8 @@ from hf_gpt2_port.model.checkpoint import DROPOUTS, LM_HEAD, Checkpoint, Draft
 from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.model.training import Training, Validation
 from hf_gpt2_port.model.vocabulary import CHARACTERS, GPT2_VOCAB_SIZE, Vocabulary
-from hf_gpt2_port.tokenization.characters import OUR_TOKENS, read_characters
+from hf_gpt2_port.tokenization.characters import OUR_TOKENS
+from hf_gpt2_port.tokenization.saved_data import saved_in_file
 
 SCHEMA = Schema(evidence.KEYS | dict.fromkeys(DROPOUTS, "dropout"), harmless="bias")
 DATASET = "exported"
@@ -102,13 +103,14 @@ def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
     found = [path, *own] if (path := source.beside("meta.pkl")) else own
     if not found:
         return None
-    vocabulary, rows = read_characters(found[0], source.files), draft.sizes.vocab_size
-    if vocabulary is None:  # the data came from a tokenizer of the user's own
-        return None
+    saved, rows = saved_in_file(found[0], source.files), draft.sizes.vocab_size
+    if not (tables := saved.fitting(rows) or saved.largest()):
+        return None  # the data came from a tokenizer of the user's own
+    vocabulary = replace(saved.vocabulary(tables, source.split_pattern), origin=found[0].name)
     began_as_gpt2 = rows == GPT2_VOCAB_SIZE and found[0] in own  # such a run keeps its rows
     if vocabulary.size < rows and not began_as_gpt2:
         raise CheckpointError(
-            f"{found[0]} has {vocabulary.size:,} characters, but {source.origin} has {rows:,} "
+            f"{found[0]} has {vocabulary.size:,} tokens, but {source.origin} has {rows:,} "
             "rows. Name the meta.pkl that it was trained with in --tokenizer, or pass "
             "--no-tokenizer."
         )

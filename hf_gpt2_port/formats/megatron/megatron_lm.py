@@ -118,7 +118,11 @@ def _tokenizer(source: Source, draft: Draft) -> Vocabulary | None:
     )
     tokens = [path for path in tokens if path.suffix == ".json"]
     merges = [path for path in merges if looks_like_merges(path)]
-    return read_byte_level(tokens[0], merges[0], source.files) if tokens and merges else None
+    return (
+        read_byte_level(tokens[0], merges[0], source.files, source.split_pattern)
+        if tokens and merges
+        else None
+    )
 
 
 def _require_supported(source: Source, args: dict[Any, Any], where: str) -> None:

@@ -54,6 +54,11 @@ class Source:
         """What messages call the source."""
         return str(self.path or (MODULE if self.is_live else STATE_DICT))
 
+    @property
+    def split_pattern(self) -> str | None:
+        """The user's word on how the tokenizer splits a text."""
+        return self.options.get("split_pattern")
+
     @cached_property
     def tensors(self) -> dict[str, LazyTensor]:
         """The renamed tensors, less any LoRA adapters, which shared code applies afterwards."""

@@ -4,7 +4,7 @@ import ast
 import builtins
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
 from functools import partial
@@ -35,17 +35,37 @@ class Recorded(dict[str, Any]):
         return self[name]
 
 
-def evaluated(script: Script, known: Known, code: OwnCode, *, prefers_record: bool) -> nn.Module:
-    """Evaluate the user's expression where the script now stands.
+def evaluated(script: Script, known: Known, code: OwnCode, prefers_record: bool) -> nn.Module:
+    """Return the module that the expression of --model builds."""
+    text = script.expression or ""
+    module = value_of(text, "--model", script, known, code, prefers_record)
+    if not isinstance(module, nn.Module):
+        raise UsageError(
+            f"In --model, {text} is no module: {type(module).__name__}.",
+            f"Write the call that builds your model, as in '{script.file.name}:GPT(config)'.",
+        )
+    return module
+
+
+def value_of(
+    text: str,
+    flag: str,
+    script: Script,
+    known: Known,
+    code: OwnCode,
+    prefers_record: bool = False,
+    others: Sequence[dict[str, Any]] = (),
+) -> Any:
+    """Evaluate the expression that the user gave to a flag, where the script now stands.
 
     A name is the script's, or else that of one of its modules, or else a recorded setting.
-    `prefers_record` puts the recorded settings before the script's own values.
+    `prefers_record` puts the recorded settings before the script's own values. `others` are
+    further variables of the script's.
     """
-    text = script.expression or ""
     tree = ast.parse(text, mode="eval")
     running = [frame.f_locals for frame in code.frames()]
     main, *imported = code.namespaces()
-    own = _merged([main, *running, *imported])
+    own = _merged([main, *running, *imported, *others])
     recorded = _as_objects({**known.settings, **known.entries})
     # The checkpoint supplies values, and never replaces code.
     recorded = {
@@ -56,16 +76,10 @@ def evaluated(script: Script, known: Known, code: OwnCode, *, prefers_record: bo
     names = _merged([recorded, own] if prefers_record else [own, recorded])
     try:
         names |= {name: import_module(name) for name in _modules_in(tree, names, script)}
-        module = eval(compile(tree, "<--model>", "eval"), names)
+        return eval(compile(tree, f"<{flag}>", "eval"), names)
     except (Exception, SystemExit) as error:
-        finding = f"--model could not build {text}: {described(error)}."
+        finding = f"{flag} could not build {text}: {described(error)}."
         raise UsageError(finding, _advice(error, script)) from error
-    if not isinstance(module, nn.Module):
-        raise UsageError(
-            f"In --model, {text} is no module: {type(module).__name__}.",
-            f"Write the call that builds your model, as in '{script.file.name}:GPT(config)'.",
-        )
-    return module
 
 
 def model_classes(code: OwnCode) -> list[type[nn.Module]]:

@@ -14,8 +14,7 @@ class Clock:
 
     def __init__(self, seconds: float, on_limit: Callable[[], object]) -> None:
         self._seconds, self._can_call = seconds, hasattr(signal, "setitimer")
-        if self._can_call:
-            signal.signal(signal.SIGALRM, lambda *details: on_limit())
+        self._on_limit = on_limit
         self._give(seconds)
 
     def last_round(self) -> None:
@@ -40,4 +39,15 @@ class Clock:
     def _give(self, seconds: float) -> None:
         end_after(seconds + GRACE_SECONDS)
         if self._can_call:
+            signal.signal(signal.SIGALRM, lambda *details: self._on_limit())
             signal.setitimer(signal.ITIMER_REAL, seconds)
+
+
+@contextmanager
+def limited(seconds: float, on_limit: Callable[[], object]) -> Iterator[None]:
+    """Give a block a time limit of its own. The script's clock must be paused, or done with."""
+    clock = Clock(seconds, on_limit)
+    try:
+        yield
+    finally:
+        clock.last_round()

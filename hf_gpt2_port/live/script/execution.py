@@ -22,7 +22,7 @@ from hf_gpt2_port.live.script.own_code import OwnCode
 from hf_gpt2_port.live.script.script import Known, Script
 from hf_gpt2_port.live.script.shell import Shell
 from hf_gpt2_port.live.script.stand_ins import StandIns
-from hf_gpt2_port.live.script.statements import Part, by_counts, disorder, read_parts
+from hf_gpt2_port.live.script.statements import Part, by_counts, disorder, is_main_guard, read_parts
 from hf_gpt2_port.live.script.trainers import Trainers
 
 WHOLE = "to its end"
@@ -53,7 +53,7 @@ class Execution:
         os.chdir(script.folder)
         os.system = lambda command: len(self._shell.system(str(command)))
         surroundings.note_refusals(guard, code, self.journal)
-        surroundings.note_missing_files(guard, code, self.journal)
+        surroundings.note_files(guard, code, self.journal)
         devices.pretend(script.device, code, self.journal)
         one_process.run_alone(code)
         for part in (code, self.stand_ins, self.arguments):
@@ -74,6 +74,24 @@ class Execution:
                         self.ending = f"until it exited at {self.code.places_of(error)[-1]}"
                         return
                     self.note_failure(error, statement)
+
+    def run_as_imported(self) -> bool:
+        """Run all but the blocks under `if __name__ == "__main__"`. Tell whether any are left."""
+        guards = (node for part in self.parts for node in part.tree.body if is_main_guard(node))
+        guarded = {statement for guard in guards for statement in ast.iter_child_nodes(guard)}
+        pending = list(self._pending)
+        self._pending = iter([each for each in pending if each[1] not in guarded])
+        self.run_the_rest()
+        self._pending = iter([each for each in pending if each[1] in guarded])
+        return bool(guarded)
+
+    def note_time_limit(self) -> None:
+        """Note where the script stands, now that its time is up."""
+        place = self.code.place()
+        self.ending = f"until the time limit, at {place}"
+        what = f"{place} was still running after {self.script.time_limit} seconds"
+        self.journal.skip(what, could_change_settings=True)
+        self.journal.failures.insert(0, (what, "If it needs longer, raise --time-limit."))
 
     def note_failure(self, error: BaseException, statement: ast.stmt) -> None:
         """Note that a statement failed, and whether that could have changed a setting."""

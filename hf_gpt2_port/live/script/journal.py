@@ -15,6 +15,7 @@ class Journal:
     failures: list[tuple[str, str]] = field(default_factory=list)
     # Relative paths that the script looked for in vain. They may be there from another folder.
     missed_paths: list[str] = field(default_factory=list)
+    read_paths: set[str] = field(default_factory=set)  # of the files that the script itself opened
     asked_for_device: bool = False
     is_out_of_order: bool = False  # whether a notebook was run otherwise than from top to bottom
 

@@ -38,6 +38,7 @@ class OwnCode:
         self.trees: dict[str, ast.Module] = {}  # as the user wrote them, by file name
         self.floor: FrameType | None = None  # below it lies only what has been left behind
         self._flags: dict[str, int] = {}
+        self._kept: dict[CodeType, FrameType] = {}
 
     def install(self) -> None:
         """Have the modules that are imported from these folders compiled here too."""
@@ -73,6 +74,15 @@ class OwnCode:
         """List the running frames of the user's code, the innermost first."""
         running = takewhile(lambda frame: frame is not self.floor, stack())
         return [frame for frame in running if frame.f_code.co_filename in self.trees]
+
+    def keep_variables(self) -> None:
+        """Keep the variables of the running functions, such as main(), for after they return."""
+        callers = (f for f in self.frames() if f.f_code.co_name not in ("<module>", "__init__"))
+        self._kept |= {frame.f_code: frame for frame in callers}
+
+    def kept_variables(self) -> list[dict[str, Any]]:
+        """List the variables of each of those functions, the latest first."""
+        return [frame.f_locals for frame in reversed(self._kept.values())]
 
     def place(self) -> str:
         """Name the file and the line of the user's that is running."""

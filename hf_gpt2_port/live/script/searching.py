@@ -212,9 +212,7 @@ class Search:
         try:
             with WithoutGpu():
                 code = self._run.code
-                return building.evaluated(
-                    self._script, self._known, code, prefers_record=prefers_record
-                )
+                return building.evaluated(self._script, self._known, code, prefers_record)
         finally:
             self._is_evaluating = False
 
@@ -248,11 +246,7 @@ class Search:
         raise errors[0]
 
     def _on_time_limit(self) -> None:
-        place, limit = self._run.code.place(), self._script.time_limit
-        self._run.ending = f"until the time limit, at {place}"
-        what = f"{place} was still running after {limit} seconds"
-        self._run.journal.skip(what, could_change_settings=True)
-        self._run.journal.failures.insert(0, (what, "If it needs longer, raise --time-limit."))
+        self._run.note_time_limit()
         self._conclude()
 
     @contextmanager

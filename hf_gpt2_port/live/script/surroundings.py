@@ -93,12 +93,15 @@ def note_refusals(guard: Guard, code: OwnCode, journal: Journal) -> None:
     guard.audit.on_refusal = note
 
 
-def note_missing_files(guard: Guard, code: OwnCode, journal: Journal) -> None:
-    """Note the files that the script looks for in vain, even if it then does without them."""
+def note_files(guard: Guard, code: OwnCode, journal: Journal) -> None:
+    """Note the files that the script reads, and those that it looks for in vain."""
     stat = os.stat
 
-    def note(path: str) -> None:
+    def note(path: str, *, exists: bool = False) -> None:
         if guard.copy.thread.is_busy or not code.is_calling(*FILE_HELPERS):
+            return
+        if exists:
+            journal.read_paths.add(os.path.abspath(path))  # noqa: PTH100
             return
         if not os.path.isabs(path) and path not in journal.missed_paths[-100:]:  # noqa: PTH117
             journal.missed_paths.append(path)
@@ -119,8 +122,8 @@ def note_missing_files(guard: Guard, code: OwnCode, journal: Journal) -> None:
 
     def opening(event: str, arguments: tuple[Any, ...]) -> None:
         is_read = event == "open" and not arguments[2] & os.O_CREAT
-        if is_read and not isinstance(arguments[0], int) and not os.access(arguments[0], os.F_OK):
-            note(os.fsdecode(arguments[0]))
+        if is_read and not isinstance(arguments[0], int):
+            note(os.fsdecode(arguments[0]), exists=os.access(arguments[0], os.F_OK))
 
     os.stat = looking
     sys.addaudithook(opening)

@@ -67,6 +67,8 @@ class Modules:
         def calling(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if not self._is_watching:
                 return call(module, *args, **kwargs)
+            if not self.depth:
+                self._code.keep_variables()
             on_call(ModuleCall(module, args, kwargs, is_outermost=not self.depth))
             self.depth += 1
             try:
@@ -144,6 +146,7 @@ class Modules:
             build(module, *args, **kwargs)
             if self._is_watching:
                 self._built[id(module)] = module, sites(self._code)
+                self._code.keep_variables()
 
         def add_part(parent: nn.Module, name: str, part: nn.Module | None) -> None:
             self._parents.setdefault(id(part), {})[id(parent)] = parent
