@@ -25,6 +25,7 @@ format: $(VENV)/.dev-installed
 fuzz: $(VENV)/.dev-installed
 	ulimit -d 2000000 && FUZZ_ROUNDS=3000 $(BIN)/pytest --numprocesses auto tests/containers/test_fuzz.py
 	RANDOM_MODULES=1000 $(BIN)/pytest --numprocesses auto tests/live/test_random_modules.py
+	RANDOM_TOKENIZERS=1000 $(BIN)/pytest --numprocesses auto tests/tokenization/test_matching.py
 
 test-downstream: $(VENV)/.dev-installed .venv-downstream/.installed .venv-tools/.installed
 	$(BIN)/pytest --confcutdir tests/downstream tests/downstream

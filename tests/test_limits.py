@@ -204,6 +204,14 @@ def test_a_limit(name, way, excess, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("excess", [0, 1])
+def test_a_token_that_merges_make(excess, tmp_path):
+    doubling = [f"{n} {n}" for n in (97, *range(256, 256 + limits.MERGED_BYTES.bit_length() - 2))]
+    lines = ["minbpe v1", "", "0", *doubling, *[f"{255 + len(doubling)} 97"] * excess]
+    message = tokenizer_error(tmp_path, "a.model", "\n".join(lines).encode())
+    assert ("too long" in message) == bool(excess)
+
+
+@pytest.mark.parametrize("excess", [0, 1])
 def test_the_ratio_of_an_archive(excess, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "ARCHIVE_ALLOWANCE", 0)
     path = zipped(tmp_path, a=bytes(10**5))

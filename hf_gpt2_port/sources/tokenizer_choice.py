@@ -103,7 +103,7 @@ def with_gpt2_tokenizer(
         from hf_gpt2_port.hub.download import gpt2_tokenizer_files
 
         if paths := gpt2_tokenizer_files(HF_NAMES):
-            vocabulary = read_byte_level(paths[0], paths[1], SourceFiles(files.scratch))
+            vocabulary = read_byte_level(paths[0], paths[1], SourceFiles(files.scratch), "gpt2")
             return _attached(checkpoint, replace(vocabulary, origin=GPT2_REPOSITORY), options)
         note = f"GPT-2's tokenizer could not be downloaded: it is at hf:{GPT2_REPOSITORY}"
         checkpoint = checkpoint.noting("limits", note)

@@ -86,7 +86,9 @@ def read_byte_level(
     """Read a table of tokens and a list of merges, and check that they are of GPT-2's kind."""
     tokens, origin = files.json(tokens_path), f"{tokens_path.name} and {merges_path.name}"
     require_token_ids(tokens_path, tokens)
-    lines = [line for line in files.text(merges_path).split("\n") if line.strip()]
+    is_empty = not (_is_byte_level(tokens) or merges_path.stat().st_size)
+    text = "" if is_empty else files.text(merges_path)
+    lines = [line for line in text.split("\n") if line.strip()]
     # OpenAI's encoder skips the first line whatever it holds. Keras writes no version line.
     if lines and (lines[0].lstrip().startswith("#version") or merges_path.suffix == ".bpe"):
         del lines[0]

@@ -29,7 +29,7 @@ def read_minbpe(path: Path, files: SourceFiles, split_pattern: str | None) -> Vo
         merges: list[Merge] = [(int(left), int(right)) for left, right in lines[int(count) :]]
     table = table_of_merges(merges)
     if table is None or table.tokens.keys() & special.keys():
-        raise damaged(path, "a merge or a special token in it has an impossible id")
+        raise damaged(path, "it has an impossible id, or a merge that makes too long a token")
     vocabulary = byte_bpe(Table({**table.tokens, **special}, path.name), merges)
     vocabulary = with_recorded_pattern(vocabulary, path, pattern or NO_SPLIT, split_pattern)
     return replace(vocabulary, origin=path.name)

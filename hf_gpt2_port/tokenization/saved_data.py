@@ -17,6 +17,7 @@ from hf_gpt2_port.containers.state_dicts import TRAINING_STATE
 from hf_gpt2_port.errors import NAME_ITS_CODE, CheckpointError, MissingSettingError
 from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.model.vocabulary import Vocabulary, require_token_ids
+from hf_gpt2_port.plumbing import conversion_json
 from hf_gpt2_port.tokenization.byte_tables import byte_bpe, with_recorded_pattern
 from hf_gpt2_port.tokenization.characters import character_table
 from hf_gpt2_port.tokenization.dialects import compiles, in_dialect
@@ -219,7 +220,8 @@ def _data_files(folder: Path) -> list[Path]:
 
 def _could_hold_table(path: Path, rows: int) -> bool:
     with suppress(OSError):
-        is_data = path.suffix.lower() in DATA_SUFFIXES and path.name[0] != "." and path.is_file()
+        is_data = path.suffix.lower() in DATA_SUFFIXES and path.is_file()
+        is_data = is_data and path.name[0] != "." and path.name != conversion_json.NAME
         return is_data and FEWEST_BYTES * rows <= path.stat().st_size <= MOST_BYTES * rows + 2**13
     return False
 

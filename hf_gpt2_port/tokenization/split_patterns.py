@@ -78,7 +78,8 @@ def fitting_patterns(vocabulary: Vocabulary, candidates: Mapping[str, str]) -> l
 
 def ask_for_pattern(finding: str, fitting: Sequence[str]) -> MissingSettingError:
     """Make the question about a pattern. `fitting` names those that the tokens allow."""
-    known = f"Of the usual patterns, its tokens fit {', '.join(fitting) or 'not one'}."
+    names = ", ".join("none (which does not split)" if n == "none" else n for n in fitting)
+    known = f"Its tokens fit these usual patterns: {names}." if names else "No usual pattern fits."
     return MissingSettingError(
         f"{finding} {known} Another pattern gives other ids.",
         "Pass --split-pattern with the name or the regex of the one that it was trained with. "

@@ -14,7 +14,7 @@ def read_word_list(
     path: Path, files: SourceFiles, rows: int, split_pattern: str | None
 ) -> Vocabulary:
     """Read the file as WordPiece if its tokens show that it is one, and otherwise as a table."""
-    lines = files.text(path).rstrip("\n").split("\n")
+    lines = files.text(path).rstrip("\n \t").split("\n")
     tokens = [line.strip(" \t") or line for line in lines]
     has_pieces = any(token.startswith("##") and token.strip("#") for token in tokens)
     if has_pieces or ("[UNK]" in tokens and "[CLS]" in tokens and is_chinese(tokens)):

@@ -140,9 +140,8 @@ def _check_tokenizer(findings: Findings, checkpoint: Checkpoint, every_token: bo
             decomposed = examples_of(vocabulary, decomposed_texts(vocabulary, texts))
         findings.problems += compare_tokenizer(vocabulary, tokenizer, examples, length)
         findings.flaws += compare_tokenizer(vocabulary, tokenizer, decomposed, length)
-        findings.measured["tokenizer_texts"] = len(examples) + len(decomposed) * (
-            not findings.flaws
-        )
+        passed = [*examples, *([] if findings.flaws else decomposed)]
+        findings.measured["tokenizer_texts"] = len(passed)
     else:
         findings.gaps.append(
             f"there is no tokenizer, though the checkpoint has {vocabulary.origin}"

@@ -22,7 +22,7 @@ import torch
 
 import hf_gpt2_port
 from hf_gpt2_port.containers import tf_index
-from hf_gpt2_port.tokenization.rank_files import PATTERNS
+from hf_gpt2_port.tokenization.split_patterns import PATTERNS
 from tests.support.cases import CASES
 from tests.support.models import Call, gpt2
 from tests.support.tokenizers import write_ranks, write_vocab_txt

@@ -32,14 +32,10 @@ from tests.support.scripts import (
 def test_a_script_that_trains_converts_with_one_command(model, capfd):
     script(SETTINGS, "print('noise'); os.write(1, b'noise')", ARGUMENTS, MODEL, TRAINING)
     rest = "--model train.py --json -- --data --json --n_head 4".replace("--data ", "--data=")
-    assert main(shlex.split(f"convert -i model.pth -o out --characters input.txt {rest}")) == 0
+    assert main(shlex.split(f"convert -i model.pth -o out {rest}")) == 0
     report = json.loads(capfd.readouterr().out)
     assert report["steps"][0] == "ran train.py until it called the model at train.py, line 38"
-    assert [file["name"] for file in report["source_files"]] == [
-        "model.pth",
-        "train.py",
-        "input.txt",
-    ]
+    assert [file["name"] for file in report["source_files"]] == ["model.pth", "train.py"]
     chars = sorted(set(TEXT))
     ids = [chars.index(c) for c in "fox"]
     for _ in range(8):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import string
 import sys
 import types
 from contextlib import contextmanager
@@ -118,7 +119,9 @@ def class_that_vanishes(*bases):
 def gpt2_sized_tokenizer():
     """A byte-level BPE with as many tokens as GPT-2's, to stand in for it."""
     alphabet = sorted(ByteLevel.alphabet())
-    merges = list(itertools.islice(itertools.product(alphabet, repeat=2), 50000))
+    pairs = list(itertools.product(string.ascii_letters, repeat=2))
+    triples = itertools.product(map("".join, pairs), string.ascii_letters)
+    merges = list(itertools.islice(itertools.chain(pairs, triples), 50000))
     tokens = [*alphabet, *map("".join, merges), "<|endoftext|>"]
     return {
         "vocab.json": json.dumps({token: number for number, token in enumerate(tokens)}).encode(),

@@ -12,7 +12,7 @@ from tokenizers import ByteLevelBPETokenizer, CharBPETokenizer
 from transformers import AutoTokenizer, BertTokenizer
 
 import hf_gpt2_port
-from hf_gpt2_port.tokenization.rank_files import PATTERNS
+from hf_gpt2_port.tokenization.split_patterns import PATTERNS, TIKTOKENS
 from hf_gpt2_port.verification.tokenizer import is_tie
 from tests.support.cases import CASES, refusal
 from tests.support.models import gpt2
@@ -155,15 +155,15 @@ def test_a_bare_chinese_vocabulary_is_read_as_gpt2_chinese_reads_it(folder, tmp_
 
 
 def test_any_other_bare_vocabulary_keeps_its_numbers_and_capitals(folder, tmp_path, out):
-    for text in ("[UNK]\nKing\n1999\nking\n", "\ufeff[UNK] \r\nKing \r\n1999 \r\nking\r\n \r\n"):
+    for text in ("[UNK]\nKing\n1999\n##s\n", "\ufeff[UNK] \r\nKing \r\n1999 \r\n##s\r\n \r\n"):
         (tmp_path / "vocab.txt").write_text(text, encoding="utf-8", newline="")
         report, encode = converted(folder, out, tokenizer=tmp_path / "vocab.txt")
         assert encode("King 1999") == [1, 2] and report.tokenizer["tokens"] == 4
     (tmp_path / "dict.txt").write_text("the 200\nking 100\n")
-    assert "[UNK]" in refusal(folder, tmp_path / "other", tokenizer=tmp_path / "dict.txt")
+    assert "not a list of" in refusal(folder, tmp_path / "other", tokenizer=tmp_path / "dict.txt")
 
 
-@pytest.mark.parametrize("name", PATTERNS)
+@pytest.mark.parametrize("name", TIKTOKENS)
 def test_a_tiktoken_file_gets_the_pattern_that_its_tokens_fit(name, folder, out):
     ranks = write_ranks(folder / "own.tiktoken", PATTERNS[name])
     special = {"<|endoftext|>": len(ranks)}

@@ -43,12 +43,19 @@ def test_special_tokens_among_characters(out):
     assert (tokenizer.pad_token_id, tokenizer.eos_token_id) == (0, 1)
 
 
-def test_words_are_split_as_stated_and_an_unknown_one_raises(out):
-    tokenizer, report = written(["<unk>", "the", "cat", "sat."], 4, out)
-    assert tokenizer.encode("the cat\nsat.") == [1, 2, 3] and "white space" in str(report)
-    assert tokenizer.decode([1, 2]) == "the cat" and '"the"' in report.usage
+def test_a_table_of_words_needs_its_rule(out):
+    words = ["the", "cat", "sat.", "<pad>"]
+    assert "does not show how a text is split" in refusal(gpt2(vocab_size=4), out, tokenizer=words)
+    tokenizer, report = written(words, 4, out, split_pattern="whitespace")
+    assert tokenizer.encode("the cat\nsat.") == [0, 1, 2] and "raises an error" in str(report)
+    assert tokenizer.decode([0, 1]) == "the cat" and '"the"' in report.usage
     with pytest.raises(Exception, match="UNK"):
         tokenizer.encode("the cat,")
+
+
+def test_words_by_a_regex_with_a_token_for_the_unknown(out):
+    tokenizer, _ = written(["the", "<unk>", "cat", "."], 4, out, split_pattern=r"\w+|\S")
+    assert tokenizer.encode("the cat sat.") == [0, 2, 1, 3]
 
 
 @pytest.mark.parametrize(
@@ -58,8 +65,8 @@ def test_words_are_split_as_stated_and_an_unknown_one_raises(out):
         ([], "different strings"),
         ({"a": 0, "b": 0}, "different strings"),
         (["a", " the"], "pieces of words"),
-        ([str(n) for n in range(97)], "has 97 tokens"),
-        (type("Mine", (), {"encode": ord})(), "cannot read a Mine"),
+        ([chr(256 + n) for n in range(30, -67, -1)], "has 97 tokens"),
+        (type("Mine", (), {"encode": ord})(), "not a list of ids"),
     ],
 )
 def test_what_cannot_be_a_tokenizer(table, words, out):

@@ -94,6 +94,6 @@ def _flat(result: Any) -> Ids:
     """Return ids as one list, from a list, a tensor, a list for each word, or an Encoding."""
     result = result.tolist() if hasattr(result, "tolist") else getattr(result, "ids", result)
     if isinstance(result, str | dict) or not isinstance(result, Iterable):
-        raise TypeError(f"it returned a {type(result).__name__}, and not a list of ids")
+        raise TypeError(f"its result is of type {type(result).__name__}, and not a list of ids")
     parts = (_flat(each) if isinstance(each, list | tuple) else [index(each)] for each in result)
     return [number for part in parts for number in part]

@@ -74,7 +74,13 @@ def _merging(habits: Habits, merges: list[list[str]], ways: list[Way]) -> Iterat
     for looks_up_first in (False, True) if merges else (False,):
         for unknown in habits.unknown_tokens(of_words=False):
             options = {"unk_token": unknown, "ignore_merges": looks_up_first, **suffix}
-            yield _family(habits, kind, bpe_model(pieces.ids, merges, **options), ways, special)
+            model = bpe_model(pieces.ids, merges, **options)
+            yield _family(habits, kind, model, ways, special)
+            # The library merges across a letter that it leaves out, unlike most people's code.
+            if merges and unknown is None and not pieces.is_bytes:
+                known = stages.keeping(f"(?:{any_of(t for t in pieces.ids if len(t) == 1)})+")
+                apart = [(tidy, [*cut, known]) for tidy, cut in ways]
+                yield _family(habits, kind, model, apart, special)
 
 
 def _looking_up(habits: Habits, kind: str, ways: list[Way]) -> Iterator[Family]:

@@ -7,6 +7,7 @@ from random import Random
 
 from hf_gpt2_port.model.vocabulary import Example, encodable_part
 from hf_gpt2_port.tokenization.matching.calls import UsersTokenizer
+from hf_gpt2_port.tokenization.tables import spread
 
 SENTENCES = [
     "To be, or not to be: that's the 1st question.",
@@ -24,7 +25,7 @@ SPACES = [" ", " ", " ", "\n", "\n", "\t", "\r\n", "\r"]
 ENDINGS = ["s", "t", "re", "ve", "m", "ll", "d", "the"]
 # More tokens than the lengths to which people cut a text.
 LONG = 1100
-MOST_SPECIALS, FEWEST_TEXTS, FEWEST_IF_SLOW = 24, 150, 30
+MOST_SPECIALS, MOST_RIVALS, FEWEST_TEXTS, FEWEST_IF_SLOW = 24, 128, 150, 30
 # The user's code may be slow. It gets this long, and the texts that matter most come first.
 SECONDS, SECONDS_PER_TOKEN = 1.5, 0.0002
 
@@ -35,7 +36,8 @@ def examples(
     """Run the user's code on awkward texts, on their `own`, and on texts made of their `tokens`."""
     random, allowed = Random(0), SECONDS + SECONDS_PER_TOKEN * len(tokens)
     made = _made_of(tokens, random)
-    first = [*_awkward(tokens, special, random), *own, *itertools.islice(made, FEWEST_IF_SLOW)]
+    first = [*_awkward(tokens, special, random), *_rival_merges(tokens), *own]
+    first += itertools.islice(made, FEWEST_IF_SLOW)
     rest = itertools.takewhile(lambda _: user.seconds < allowed, made)
     return run_on(user, itertools.chain(first, rest))
 
@@ -67,7 +69,6 @@ def _awkward(tokens: Sequence[str], special: Sequence[str], random: Random) -> I
         yield several(4, words, [" "]).strip()
         yield several(3, words, "'\u2019'", ENDINGS + [e.upper() for e in ENDINGS], [" ", "e "])
         yield several(3, ["", " ", " ", "x", "."], digits, digits, [*digits, ""])
-        # Runs of one token show which of two equal pairs is merged first.
         yield " ".join(pick(short)[:3] * count for count in (2, 3, 5, 3))
     yield from (" ", "\n", "  ", "\n\n\n", " " * 7, f" {word()}", f"{word()}\n\n", f"{word()} \n ")
     for _ in range(12):
@@ -81,6 +82,19 @@ def _awkward(tokens: Sequence[str], special: Sequence[str], random: Random) -> I
     yield from (f"{word()} {name}{word()}" for name in special[MOST_SPECIALS:][:500])
     yield (min(words, key=len) + pick(" \n")) * LONG
     yield min(words, key=len) * 150
+
+
+def _rival_merges(tokens: Sequence[str]) -> Iterator[str]:
+    """Yield texts in which two merges compete for a letter, or an unknown letter is in the way."""
+    merged = [token for token in tokens if 1 < len(token) <= 8]
+    halves = (t[: len(t) // 2] for t in merged if t == t[: len(t) // 2] * 2)
+    runs = (f"{half * 3} {half * 4} {half * 5}" for half in halves)
+    pairs = [token for token in merged if len(token) <= 3][:MOST_RIVALS]
+    overlaps = (a + b[1:] for a in pairs for b in pairs if a[-1] == b[0])
+    cut = (f"{t[0]}{c}{t[1:]}" for t in spread(merged, MOST_RIVALS // 4) for c in "ж☃")
+    for kind in (runs, overlaps, cut):
+        parts = spread(list(kind), MOST_RIVALS)
+        yield from (" ".join(parts[start : start + 8]) for start in range(0, len(parts), 8))
 
 
 def _made_of(tokens: Sequence[str], random: Random) -> Iterator[str]:
