@@ -57,6 +57,17 @@ def exporting(target: str, imports: str = "torch") -> Job:
     )
 
 
+def matching(merges: int) -> Job:
+    """Return the conversion of a Hugging Face folder with a tokenizer that is written by hand."""
+    return Job(
+        f"convert --tokenizer, a BPE of {merges:,} merges",
+        "safetensors",
+        f"convert -i {{source}} -o {{out}} --tokenizer 'benchmarks/own_tokenizer.py:Bpe({merges})'",
+        "convert('{source}', '{out}', tokenizer=own)",
+        f"from benchmarks.own_tokenizer import Bpe; own = Bpe({merges})",
+    )
+
+
 ONE_PASS = Floor(passes=1)
 JOBS = [
     converting("transformer-lm", "transformer-lm"),
@@ -127,6 +138,7 @@ JOBS = [
     converting("FSDP", "fsdp"),
     converting("ZeRO-3", "zero3"),
     converting("safetensors", "safetensors"),
+    *map(matching, (5_000, 50_000)),
     Job(
         "verify",
         "safetensors",

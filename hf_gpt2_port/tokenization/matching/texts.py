@@ -35,9 +35,9 @@ def examples(
 ) -> list[Example]:
     """Run the user's code on awkward texts, on their `own`, and on texts made of their `tokens`."""
     random, allowed = Random(0), SECONDS + SECONDS_PER_TOKEN * len(tokens)
-    made = _made_of(tokens, random)
-    first = [*_awkward(tokens, special, random), *_rival_merges(tokens), *own]
-    first += itertools.islice(made, FEWEST_IF_SLOW)
+    in_turns = itertools.zip_longest(*_rival_merges(tokens), _made_of(tokens, random))
+    made = filter(None, itertools.chain.from_iterable(in_turns))
+    first = [*_awkward(tokens, special, random), *own, *itertools.islice(made, FEWEST_IF_SLOW)]
     rest = itertools.takewhile(lambda _: user.seconds < allowed, made)
     return run_on(user, itertools.chain(first, rest))
 
@@ -84,17 +84,20 @@ def _awkward(tokens: Sequence[str], special: Sequence[str], random: Random) -> I
     yield min(words, key=len) * 150
 
 
-def _rival_merges(tokens: Sequence[str]) -> Iterator[str]:
-    """Yield texts in which two merges compete for a letter, or an unknown letter is in the way."""
+def _rival_merges(tokens: Sequence[str]) -> Iterator[list[str]]:
+    """Yield each kind of text in which merges compete, or an unknown letter is in their way."""
     merged = [token for token in tokens if 1 < len(token) <= 8]
     halves = (t[: len(t) // 2] for t in merged if t == t[: len(t) // 2] * 2)
     runs = (f"{half * 3} {half * 4} {half * 5}" for half in halves)
     pairs = [token for token in merged if len(token) <= 3][:MOST_RIVALS]
     overlaps = (a + b[1:] for a in pairs for b in pairs if a[-1] == b[0])
-    cut = (f"{t[0]}{c}{t[1:]}" for t in spread(merged, MOST_RIVALS // 4) for c in "ж☃")
+    # A pattern keeps an unknown letter in a word only among others of its class.
+    classes = (string.ascii_lowercase, string.digits, string.punctuation, string.whitespace)
+    unknown = ["ж", "☃", *(min(set(each).difference(tokens), default="") for each in classes)]
+    cut = (t[0] + c + t[1:] for t in spread(merged, MOST_RIVALS // 6) for c in unknown if c)
     for kind in (runs, overlaps, cut):
         parts = spread(list(kind), MOST_RIVALS)
-        yield from (" ".join(parts[start : start + 8]) for start in range(0, len(parts), 8))
+        yield [" ".join(parts[start : start + 4]) for start in range(0, len(parts), 4)]
 
 
 def _made_of(tokens: Sequence[str], random: Random) -> Iterator[str]:
