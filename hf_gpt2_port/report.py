@@ -39,8 +39,8 @@ TOKENIZER_CHECKS = {
 }
 NO_TOKENIZER = (
     "The folder has NO TOKENIZER, so the model cannot read or write text yet. Convert again with "
-    "--tokenizer, and name the tokenizer's file or its code (FILE:EXPRESSION). If your training "
-    "script builds the tokenizer, --model train.py finds it."
+    "--tokenizer, and name the tokenizer's file or its code (FILE:EXPRESSION). --model also "
+    "finds the tokenizer of a training script that has an encode function or a table of tokens."
 )
 
 

@@ -57,4 +57,8 @@ def _prompt(checkpoint: Checkpoint) -> str:
     can_spell = vocabulary and vocabulary.kind != WORDS and set("Hello") <= known.keys()
     if checkpoint.sizes.n_positions >= 16 and can_spell:
         return "Hello"
-    return next((token for token in known if token.isalnum()), next(iter(known)))
+    word = next((token for token in known if token.isalnum()), next(iter(known)))
+    # The pipeline puts no space between a prompt and the first new word.
+    if vocabulary and vocabulary.kind == WORDS:
+        return min(f"{word} ", word, key=lambda text: len(vocabulary.try_encoding(text) or text))
+    return word

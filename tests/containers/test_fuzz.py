@@ -23,7 +23,7 @@ import torch
 import hf_gpt2_port
 from hf_gpt2_port.containers import tf_index
 from hf_gpt2_port.tokenization.split_patterns import PATTERNS
-from tests.support.cases import CASES
+from tests.support.cases import CASES, ROOT
 from tests.support.models import Call, gpt2
 from tests.support.tokenizers import write_ranks, write_vocab_txt
 
@@ -291,3 +291,26 @@ def test_a_value_of_the_wrong_kind_gives_a_folder_or_our_error(name, file, tmp_p
         else:
             assert (out / "config.json").exists()
             shutil.rmtree(out)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("minbpe-regex/input/tok.model", 320),
+        ("tiktoken-pickle/input/tokenizer/tokenizer.pkl", 384),
+        ("bytes-vocab-merges-pickles/input/vocab.pkl", 320),
+        ("bytes-vocab-merges-pickles/input/merges.pkl", 320),
+        ("table-as-json/input/char_tokenizer.json", 52),
+    ],
+)
+def test_a_mutated_table_of_tokens(name, rows, tmp_path, time_limit):
+    reported = ROOT / "tests" / "reported" / name
+    path = shutil.copytree(reported.parent, tmp_path / "input") / reported.name
+    state, original = gpt2(vocab_size=rows).state_dict(), reported.read_bytes()
+    read = partial(hf_gpt2_port.inspect, state, n_head=4, tokenizer=path, split_pattern="gpt2")
+    assert read().tokenizer
+    for round in range(ROUNDS):
+        path.write_bytes(mutated(original, len(original), random.Random(f"{name}/{round}")))
+        time_limit()
+        with suppress(*BAD_INPUT):
+            read()

@@ -48,7 +48,7 @@ def test_a_table_of_words_needs_its_rule(out):
     assert "does not show how a text is split" in refusal(gpt2(vocab_size=4), out, tokenizer=words)
     tokenizer, report = written(words, 4, out, split_pattern="whitespace")
     assert tokenizer.encode("the cat\nsat.") == [0, 1, 2] and "raises an error" in str(report)
-    assert tokenizer.decode([0, 1]) == "the cat" and '"the"' in report.usage
+    assert tokenizer.decode([0, 1]) == "the cat" and '"the "' in report.usage
     with pytest.raises(Exception, match="UNK"):
         tokenizer.encode("the cat,")
 
