@@ -298,8 +298,8 @@ def test_a_value_of_the_wrong_kind_gives_a_folder_or_our_error(name, file, tmp_p
     [
         ("minbpe-regex/input/tok.model", 320),
         ("tiktoken-pickle/input/tokenizer/tokenizer.pkl", 384),
-        ("bytes-vocab-merges-pickles/input/vocab.pkl", 320),
-        ("bytes-vocab-merges-pickles/input/merges.pkl", 320),
+        ("bytes-vocab-merges-pickles/input/vocab.pkl", 321),
+        ("bytes-vocab-merges-pickles/input/merges.pkl", 321),
         ("table-as-json/input/char_tokenizer.json", 52),
     ],
 )
