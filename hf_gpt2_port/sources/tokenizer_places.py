@@ -19,7 +19,9 @@ from hf_gpt2_port.tokenization.classes import CLASSES
 from hf_gpt2_port.tokenization.finding import tokenizer_files
 
 OPENAI_MODELS = re.compile(r"(openai-community/)?gpt2(-(medium|large|xl))?")
-FOR_A_TOKENIZER = re.compile(r"bpe|tok|vocab|spm|sentencepiece", re.IGNORECASE)
+WORD = "(bpe|tok|tokeni[sz]ers?|vocab|vocabulary|spm|sentencepiece)"
+# With at most one other word. A longer name is more likely that of another project.
+FOR_A_TOKENIZER = re.compile(rf"[^\W_]+[-_]{WORD}|{WORD}([-_][^\W_]+|\d*)", re.IGNORECASE)
 MOST_ENTRIES, MOST_NEIGHBOURS = 1000, 32
 
 
@@ -47,7 +49,7 @@ def neighbours(source: Source, top: Path | None) -> list[Path]:
     nearby = (
         each for home in source.folders for above in (home, home.parent) for each in _in(above)
     )
-    named = (folder for folder in nearby if FOR_A_TOKENIZER.search(folder.name))
+    named = (folder for folder in nearby if FOR_A_TOKENIZER.fullmatch(folder.name))
     found = dict.fromkeys([*named, *(_in(top.resolve()) if top else ())])
     # One with a config.json has a model of its own.
     others = (folder for folder in found if not os.path.lexists(folder / "config.json"))

@@ -10,13 +10,14 @@ KINDS = {
     r"\d+ \d+\n(\d+ \d+\n){3}": "a YouTokenToMe model",
     r"#version: 0\.[12]\n(.*\n)*.*</w>": "subword-nmt's list of merges",
     r"(?=(.*\n)*.*@@ \d)(\S+ \d+\n){3}": "subword-nmt's list of tokens and their counts",
+    r"([\w+/]+==? \d+\n){3}": "a tiktoken file",
     r"(\S+ \d+( #\S+)?\n){3}": "a list of tokens and numbers, such as fairseq's dictionary",
     r"#version": "a list of merges, without its table of tokens",
 }
 
 
 def described(path: Path) -> str | None:
-    """Name the kind of a file that a library we do not read has written, if we know it."""
+    """Name the kind of a tokenizer's file that was not read, if we know it."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         start = file.read(1000)
     return next((kind for pattern, kind in KINDS.items() if re.match(pattern, start)), None)

@@ -127,6 +127,16 @@ def test_a_reported_tokenizer_that_we_cannot_read_is_named(name, words, out):
     assert str(report).startswith("MISSING") and "--tokenizer" in str(report).split("Found")[0]
 
 
+@pytest.mark.parametrize(
+    ("name", "counts"), [("bpe", True), ("my_tokenizer", True), ("tiktok-clone", False)]
+)
+def test_a_folder_beside_the_source_counts_if_it_is_named_for_a_tokenizer(name, counts):
+    reported("unread-tokenizer-in-subfolder")
+    Path("bpe").rename(name)
+    report = hf_gpt2_port.convert("model", "out")
+    assert (report.tokenizer is None) == ("yt.model" in str(report.limits)) == counts
+
+
 def test_a_tokenizer_that_was_left_out_on_purpose_is_not_missing(out):
     assert "MISSING" not in str(hf_gpt2_port.convert(checkpoint(), out, n_head=4, tokenizer=False))
 
