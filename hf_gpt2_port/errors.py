@@ -3,11 +3,14 @@
 import errno
 import re
 import sys
+import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EIO, errno.EMFILE)
+# What a mistake in a program raises.
+MISTAKES = (TypeError, AttributeError, NameError, AssertionError, ImportError)
 # How torch, C++, Rust, threads and the loader of libraries say it.
 NO_MEMORY = re.compile(
     r"DefaultCPUAllocator|Cannot allocate memory|bad_alloc|\(os error (12|1455)\)|"
@@ -49,6 +52,16 @@ class PortError(Exception):
         separator = "\n  " if "\n" in finding else " "
         super().__init__(separator.join(filter(None, [finding, advice])))
         self.finding = finding
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Be pickled with the finished message, whatever arguments a subclass takes."""
+        return _restored, (type(self), str(self)), vars(self)
+
+
+def _restored(kind: type[PortError], message: str) -> PortError:
+    error = kind.__new__(kind)
+    error.args = (message,)
+    return error
 
 
 class UsageError(PortError, ValueError):
@@ -179,7 +192,10 @@ def explaining_memory() -> Iterator[None]:
 
 @contextmanager
 def parsing(file: object, what: str) -> Iterator[None]:
-    """Report whatever a parser of untrusted bytes trips over as damage to the file."""
+    """Report what a parser of untrusted bytes trips over as damage to the file.
+
+    Our own parsers raise a ValueError or a LookupError for that, and never one of the MISTAKES.
+    """
     try:
         yield
     except (PortError, KeyboardInterrupt, SystemExit):
@@ -189,8 +205,18 @@ def parsing(file: object, what: str) -> Iterator[None]:
             raise
         if is_out_of_memory(error):  # as damage, a search would pass the file over
             raise MemoryError from error
+        if isinstance(error, MISTAKES) and not _is_from_a_library(error):
+            raise
         detail = first_line(error) or type(error).__name__
         raise damaged(file, f"it is truncated or is not {what} ({detail})") from error
+
+
+def _is_from_a_library(error: BaseException) -> bool:
+    """Tell whether an error was raised in the standard library, or in another installed package."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = sys.modules.get(str(frame.f_globals.get("__name__")).partition(".")[0])
+    name, file = getattr(module, "__name__", ""), str(getattr(module, "__file__", ""))
+    return name in sys.stdlib_module_names or (name != __package__ and "-packages" in file)
 
 
 def some(names: Sequence[str], limit: int = 8) -> str:

@@ -23,6 +23,7 @@ CHECKS = {
     "padding_probability": "the padding takes at most {:.1e} of the probability",
     "tokenizer_texts": "on {:,} texts, AutoTokenizer {tokenizer_check}",
     "cast_error": "the cast moves log-probabilities by up to {:.1e}",
+    "plain_load_error": "run in half precision, as a plain load does, it moves by up to {:.1e}",
     "gelu_error": "the trainer's other GELU form moves log-probabilities by up to {:.1e}",
     "validation_loss": (
         "validation loss {:.3f} on {validation_tokens:,} tokens, against the trainer's "

@@ -5,7 +5,7 @@ import mmap
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +14,7 @@ from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.plumbing import host, limits
 
 Buffer = mmap.mmap | memoryview
+Kind = TypeVar("Kind")
 
 
 @dataclass(eq=False)
@@ -43,6 +44,8 @@ class Contents:
     writer: str = ""
     # Of a torch file: "cuda" or "mps" if it says that tensors were on such a device.
     saved_from: str = "cpu"
+    # Of a safetensors file: what else its writer has noted in it.
+    metadata: dict[str, Any] = field(default_factory=dict)
 
 
 def view(
@@ -64,6 +67,8 @@ def view(
 
 def require_shape(file: object, shape: Any) -> tuple[int, ...]:
     """Return what a file gives as a shape, or as an index into one, if it can be one."""
+    if not isinstance(shape, list | tuple):
+        raise damaged(file, "a tensor has no shape")
     limits.enforce(file, "axes in one tensor", len(shape), limits.AXES)
     if not all(type(length) is int and 0 <= length < 2**48 for length in shape):
         raise damaged(file, "a tensor has an impossible shape")
@@ -75,6 +80,13 @@ def with_twins(tensors: dict[str, LazyTensor], metadata: Any) -> dict[str, LazyT
     pairs = metadata.items() if isinstance(metadata, dict) else ()
     twins = {name: tensors.get(str(stored)) for name, stored in pairs}
     return tensors | {name: t for name, t in twins.items() if t and name not in tensors}
+
+
+def expect(value: Any, kind: type[Kind]) -> Kind:
+    """Return a value from a file if it is of this kind. `parsing` reports any other as damage."""
+    if not isinstance(value, kind):
+        raise ValueError(f"it has a {type(value).__name__} where a {kind.__name__} belongs")
+    return value
 
 
 def torch_dtype(name: str) -> torch.dtype:

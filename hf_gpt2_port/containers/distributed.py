@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import Tensor
 
-from hf_gpt2_port.containers.contents import Contents, require_shape, torch_dtype
+from hf_gpt2_port.containers.contents import Contents, Opaque, expect, require_shape, torch_dtype
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.containers.state_dicts import TRAINING_STATE
 from hf_gpt2_port.containers.torch_file import read_zip
 from hf_gpt2_port.containers.torch_pickles import read_legacy, read_plain
+from hf_gpt2_port.containers.wrapped_settings import TRAINING_STATE
 from hf_gpt2_port.errors import damaged, foreign_rank, parsing, unsupported
 from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.model.tiles import Tile, assembled, covers
@@ -26,8 +26,9 @@ from hf_gpt2_port.plumbing.paths import beside
 RANK_METADATA = re.compile(r"__\d+\.metadata")  # with use_collectives=False, in place of .metadata
 RANK_FILE = re.compile(r"__\d+_\d+\.distcp")
 CONSOLIDATE_IT = "Make one file of it with torch.distributed.checkpoint.format_utils."
-# Megatron Core keeps all that is not sharded, such as its args, in this entry or in this file.
-COMMON_ENTRY, COMMON_FILE = "common_state/shard_0_1", "common.pt"
+# What is not sharded, such as the settings. Megatron Core keeps it in this entry or in the first
+# file, and Lightning in the second.
+COMMON_ENTRY, COMMON_FILES = "common_state/shard_0_1", ("common.pt", "meta.pt")
 OF_ONE_RANK = "/shard_"  # in its key for any other object, such as a random state
 
 
@@ -57,25 +58,26 @@ def read_distributed(path: Path, files: SourceFiles) -> Contents:
     tree: dict[Any, Any] = {}
     with parsing(path, "the metadata of a distributed checkpoint"):
         chunks, entries = (
-            _chunks(path, metadata["storage_data"], files),
-            metadata["state_dict_metadata"],
+            _chunks(path, expect(metadata["storage_data"], dict), files),
+            expect(metadata["state_dict_metadata"], dict),
         )
         for key, entry in entries.items():
-            place = fields(metadata.get("planner_data")).get(key) or _place(key)
+            planned = fields(metadata.get("planner_data")).get(expect(key, str))
+            place = expect(planned, tuple) if planned else _place(key)
             limits.enforce(path, "levels of nesting", len(place), limits.NESTING)
             node, names = tree, list(map(_name, place))
             while len(names) > 1 and not TRAINING_STATE.search(str(names[0])):
-                node = node.setdefault(names.pop(0), {})
+                node = expect(node.setdefault(names.pop(0), {}), dict)
             if len(names) > 1 or (OF_ONE_RANK in key and key != COMMON_ENTRY):
                 node[str(names[0]).partition(OF_ONE_RANK)[0]] = None  # named, and never read
             elif "size" in fields(entry):
                 node[names[0]] = _tensor(path, key, fields(entry), chunks, files)
             else:
                 node[names[0]] = chunks[key, None].read(key, files)
-        if file := beside(path, COMMON_FILE):
+        if file := next(filter(None, (beside(path, name) for name in COMMON_FILES)), None):
             common = read_zip(file, files)
         else:
-            common = Contents(tree.get(COMMON_ENTRY, [{}])[0])
+            common = Contents(expect(tree.get(COMMON_ENTRY, [{}]), list)[0])
         tree.pop(COMMON_ENTRY, None)
         return Contents(fields(common.tree) | tree, common.verify_checksums)
 
@@ -99,9 +101,10 @@ def _chunks(path: Path, stored: dict[Any, Any], files: SourceFiles) -> Chunks:
     for index, place in ((fields(index), fields(place)) for index, place in stored.items()):
         if place.get("transform_descriptors"):
             raise unsupported(path, "a compressed distributed checkpoint", CONSOLIDATE_IT)
-        if not RANK_FILE.fullmatch(name := place["relative_path"]):
+        if not RANK_FILE.fullmatch(name := expect(place["relative_path"], str)):
             raise ValueError("it names a file that is not a rank's")
-        ranks.setdefault(name, []).append((place["offset"], place["length"], index))
+        offset, length = (expect(place[key], int) for key in ("offset", "length"))
+        ranks.setdefault(name, []).append((offset, length, index))
     limits.enforce(path, "ranks", len(ranks), limits.SLICES)
     for other in sorted(path.parent.glob("__*.distcp")):
         if other.name not in ranks and other.stat().st_size:
@@ -127,8 +130,9 @@ def _tensor(
     path: Path, key: str, entry: dict[Any, Any], chunks: Chunks, files: SourceFiles
 ) -> LazyTensor:
     properties, shape = entry["properties"], require_shape(path, entry["size"])
-    named = fields(properties).get("dtype") or properties.state[0]  # a tuple since torch 2.2
-    dtype = torch_dtype(named.name.removeprefix("torch."))
+    # Its state has been a tuple since torch 2.2.
+    named = fields(properties).get("dtype") or expect(expect(properties, Opaque).state, tuple)[0]
+    dtype = torch_dtype(expect(named, Opaque).name.removeprefix("torch."))
 
     def tile(start: tuple[int, ...], sizes: tuple[int, ...]) -> Tile | None:
         if 0 in sizes or (chunk := chunks.pop((key, start), None)) is None:
@@ -146,7 +150,7 @@ def _tensor(
             raise ValueError(f"a chunk of {key} is larger than its bytes")
         return Tile(start, values)
 
-    listed = (fields(chunk) for chunk in entry["chunks"])
+    listed = (fields(chunk) for chunk in expect(entry["chunks"], list))
     found = (tile(*(require_shape(path, c[part]) for part in ("offsets", "sizes"))) for c in listed)
     tiles = list(filter(None, found))
     if not covers(shape, tiles):

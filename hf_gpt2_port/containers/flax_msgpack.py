@@ -6,7 +6,7 @@ from typing import Any
 
 import msgpack
 
-from hf_gpt2_port.containers.contents import Contents, torch_dtype, view
+from hf_gpt2_port.containers.contents import Contents, expect, torch_dtype, view
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import parsing
 from hf_gpt2_port.model.tensors import LazyTensor, join
@@ -46,15 +46,18 @@ class _Walker:
             return self.small(msgpack.Unpacker.unpack)
         count = self.small(msgpack.Unpacker.read_map_header)
         limits.enforce(self.path, "entries", count, limits.ENTRIES)
-        entries = {self.small(msgpack.Unpacker.unpack): self.value(depth + 1) for _ in range(count)}
+        entries = {self.name(): self.value(depth + 1) for _ in range(count)}
         return _joined(entries) if CHUNKED in entries else entries
+
+    def name(self) -> str:
+        return expect(self.small(msgpack.Unpacker.unpack), str)
 
     def array(self) -> LazyTensor:
         """Read an extension that holds [shape, dtype name, bytes]."""
         self.length(EXTENSION_TAGS)
         if self.stream.read_byte() not in ARRAY_EXTENSIONS or self.stream.read_byte() != TRIPLE:
             raise ValueError("an extension that is not an array")
-        shape, dtype = self.small(msgpack.Unpacker.unpack), self.small(msgpack.Unpacker.unpack)
+        shape, dtype = self.small(msgpack.Unpacker.unpack), self.name()
         size = self.length(BINARY_TAGS)
         tensor = view(self.path, self.stream, self.stream.tell(), shape, torch_dtype(dtype))
         if tensor.nbytes != size:
@@ -75,9 +78,8 @@ class _Walker:
 
 def _joined(entries: dict[str, Any]) -> LazyTensor:
     """Join the flat chunks of an array above 1 GiB. Flax writes lists as maps from "0" up."""
-    chunks, shape = (
-        [entries[key][str(n)] for n in range(len(entries[key]))] for key in ("chunks", "shape")
-    )
+    lists = (expect(entries[key], dict) for key in ("chunks", "shape"))
+    chunks, shape = ([each[str(n)] for n in range(len(each))] for each in lists)
     if not all(type(length) is int and length > 0 for length in shape):
         raise ValueError("an array has an impossible shape")
-    return join(chunks, 0).reshaped(*shape)
+    return join([expect(chunk, LazyTensor) for chunk in chunks], 0).reshaped(*shape)

@@ -13,6 +13,7 @@ from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.containers.state_dicts import StateDict, find_state_dict, flatten
 from hf_gpt2_port.containers.tf_bundle import read_bundle
 from hf_gpt2_port.containers.torch_pickles import read_legacy, read_plain
+from hf_gpt2_port.containers.wrapped_settings import unwrap_settings
 from hf_gpt2_port.errors import CheckpointError, damaged
 from hf_gpt2_port.plumbing.paths import beside
 
@@ -51,6 +52,8 @@ def _open(
         contents = zero.with_whole_weights(path, contents, files)
     tree = contents.tree
     state = find_state_dict(path, tree, choice) if kind in PICKLED else flatten(path, tree)
+    state.beside |= contents.metadata
+    unwrap_settings(state.beside)
     state.kind, state.has_byteorder, state.writer = kind, contents.has_byteorder, contents.writer
     state.is_sharded, state.saved_from = is_zero or kind is Kind.DISTRIBUTED, contents.saved_from
     if contents.verify_checksums:
@@ -107,6 +110,7 @@ def _open_shards(path: Path, files: SourceFiles) -> StateDict:
                 "Check that all the shards come from the same save."
             )
         whole.tensors |= part.tensors
+        whole.beside |= part.beside
         whole.checks += part.checks
         whole.kind, whole.has_byteorder, whole.writer = part.kind, part.has_byteorder, part.writer
     whole.tensors = with_twins(whole.tensors, index.get("metadata"))

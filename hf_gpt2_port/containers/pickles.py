@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import IO, Any, cast
 
-from hf_gpt2_port.containers.contents import Buffer, Opaque
+from hf_gpt2_port.containers.contents import Buffer, Opaque, expect
 from hf_gpt2_port.errors import parsing
 from hf_gpt2_port.plumbing import limits
 
@@ -22,7 +22,7 @@ LITERALS = {
 }
 MAPPINGS = {"collections.OrderedDict", "collections.defaultdict"}
 # The opcodes of bytes and of text that may be long, with the size of their length.
-LONG_VALUES = {b"B": 4, b"\x8e": 8, b"X": 4}
+LONG_VALUES = {b"B": 4, b"\x8e": 8, b"\x96": 8, b"X": 4}
 SHORTEST_BLOB = 2**16
 
 
@@ -154,11 +154,13 @@ class _Machine:
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 values = self.last(1) if opcode == "APPEND" else self.marked()
                 target = self.stack[-1]
-                (target.elements if isinstance(target, Opaque) else target).extend(values)
+                (target.elements if isinstance(target, Opaque) else expect(target, list)).extend(
+                    values
+                )
             case "SETITEM" | "SETITEMS":
                 pairs = _pairs(self.last(2) if opcode == "SETITEM" else self.marked())
                 target = self.stack[-1]
-                (target.items if isinstance(target, Opaque) else target).update(pairs)
+                (target.items if isinstance(target, Opaque) else expect(target, dict)).update(pairs)
             case "BUILD":
                 state = self.stack.pop()
                 if isinstance(self.stack[-1], Opaque):
@@ -183,8 +185,8 @@ class _Machine:
             return {}
         return self.interpret(Opaque(callee.name, arguments))
 
-    def construct(self, callee: Any, *arguments: Any) -> Any:
-        return self.call(callee, arguments)
+    def construct(self, values: list[Any]) -> Any:
+        return self.call(values[0], tuple(values[1:]))
 
 
 # The opcodes that push one value, and how each makes it from the machine and its argument.
@@ -203,12 +205,16 @@ VALUES: dict[str, Callable[[_Machine, Any], Any]] = {
     "EMPTY_DICT": lambda m, _: {},
     "DICT": lambda m, _: dict(_pairs(m.marked())),
     "GLOBAL": lambda m, name: Opaque(name.replace(" ", ".")),
-    "STACK_GLOBAL": lambda m, _: Opaque(".".join(part[: limits.NAME_LENGTH] for part in m.last(2))),
-    "INST": lambda m, name: m.construct(Opaque(name.replace(" ", ".")), *m.marked()),
-    "OBJ": lambda m, _: m.construct(*m.marked()),
+    "STACK_GLOBAL": lambda m, _: Opaque(".".join(map(_name, m.last(2)))),
+    "INST": lambda m, name: m.construct([Opaque(name.replace(" ", ".")), *m.marked()]),
+    "OBJ": lambda m, _: m.construct(m.marked()),
     "BINPERSID": lambda m, _: m.persistent(m.stack.pop()),
     "DUP": lambda m, _: m.stack[-1],
 }
+
+
+def _name(part: Any) -> str:
+    return expect(part, str)[: limits.NAME_LENGTH]
 
 
 def _pairs(flat: list[Any]) -> list[tuple[Any, Any]]:
@@ -217,7 +223,9 @@ def _pairs(flat: list[Any]) -> list[tuple[Any, Any]]:
 
 def _key(key: Any) -> Any:
     """Keep a tuple only if it is a flat pair, as a merge is. Hashing a nested one may never end."""
+    if isinstance(key, list | dict | bytearray):
+        raise ValueError("a key cannot be hashed")
     if not isinstance(key, tuple):
         return key
-    is_flat_pair = len(key) == 2 and not any(isinstance(part, tuple | list | dict) for part in key)
+    is_flat_pair = len(key) == 2 and all(isinstance(part, int | str | bytes) for part in key)
     return key if is_flat_pair else Opaque("a tuple")

@@ -49,6 +49,8 @@ class Message:
 
     def messages(self, number: int) -> list["Message"]:
         """Return all the messages of a repeated field."""
+        if not all(isinstance(value, bytes) for value in self._fields[number]):
+            raise ValueError(f"field {number} is not a message")
         return [Message(value) for value in self._fields[number]]
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from hf_gpt2_port.containers.contents import Opaque
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.sniffing import Kind
+from hf_gpt2_port.containers.wrapped_settings import TRAINING_STATE
 from hf_gpt2_port.errors import CheckpointError
 from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.plumbing import limits
 
 MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")
-TRAINING_STATE = re.compile(r"optim|sched|scaler|rng|loops|^opt$", re.IGNORECASE)
 # Lightning keeps the wrapper's arguments here, and one of them may be the model itself.
 ARGUMENTS = "hyper_parameters"
 WEIGHT_NAME = re.compile(r".*\..*|weight")

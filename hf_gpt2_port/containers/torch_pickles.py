@@ -1,6 +1,7 @@
 """The calls with which torch pickles a tensor, turned into lazy views of the file."""
 
 import math
+import re
 import struct
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,10 +10,18 @@ import numpy
 import torch
 from torch import Tensor
 
-from hf_gpt2_port.containers.contents import Buffer, Opaque, require_shape, torch_dtype, view
+from hf_gpt2_port.containers.contents import (
+    Buffer,
+    Opaque,
+    expect,
+    require_shape,
+    torch_dtype,
+    view,
+)
 from hf_gpt2_port.containers.pickles import Blob, Stream, read_pickle
 from hf_gpt2_port.errors import parsing, unsupported
 from hf_gpt2_port.model.tensors import LazyTensor
+from hf_gpt2_port.plumbing import limits
 
 STORAGE_DTYPES = {
     "FloatStorage": torch.float32,
@@ -52,7 +61,7 @@ class Unpickler:
     def __init__(self, path: object, *, is_nested: bool = False) -> None:
         self.path, self.is_nested = path, is_nested
         self.storages: dict[str, Storage] = {}
-        self.saved_from, self._unread = "cpu", 0
+        self.saved_from, self._unread, self._converted = "cpu", 0, set[int]()
 
     def read(self, stream: Stream) -> Any:
         """Read the next pickle. Its tensors cannot be loaded until their storages are attached."""
@@ -63,13 +72,13 @@ class Unpickler:
         """Say where a storage's values are."""
         storage.data = view(self.path, buffer, offset, [storage.count], storage.dtype).load()
 
-    def _storage(self, reference: tuple[Any, ...]) -> Storage | Opaque:
-        if reference[0] == "module":  # a class with its source code, which is ignored
-            return Opaque(reference[1].name)
+    def _storage(self, reference: Any) -> Storage | Opaque:
+        if expect(reference, tuple)[0] == "module":  # a class with its source code, never run
+            return Opaque(expect(reference[1], Opaque).name)
         _, kind, key, device, count, *window = reference
         if any(window):
             raise unsupported(self.path, "a file with storage views, from torch 0.3", SAVE_AGAIN)
-        dtype = STORAGE_DTYPES.get(kind.name.rpartition(".")[2])
+        dtype = STORAGE_DTYPES.get(expect(kind, Opaque).name.rpartition(".")[2])
         if dtype is None:
             raise unsupported(self.path, f"a file with {kind.name} data", SAVE_AGAIN)
         if not isinstance(key, str) or type(count) is not int:
@@ -118,6 +127,20 @@ class Unpickler:
                 return stored and stored.to(torch_dtype(dtype.removeprefix("torch.")))
         return None
 
+    def with_arrays_as_tensors(self, value: Any, depth: int = 0) -> Any:
+        """Turn the NumPy or JAX arrays in nested dicts into tensors, in place."""
+        match value:
+            case dict() if depth < limits.NESTING and id(value) not in self._converted:
+                self._converted.add(id(value))
+                value |= {k: self.with_arrays_as_tensors(v, depth + 1) for k, v in value.items()}
+            case Opaque("flax.core.frozen_dict.FrozenDict", [dict(parameters)]):
+                return self.with_arrays_as_tensors(parameters, depth)
+            case Opaque("jax._src.array._reconstruct_array", [_, _, state, *_]):
+                return self._from_numpy(Opaque("", state=state)) or value
+            case Opaque(name, [data, kind, shape, "C"]) if name.endswith("numeric._frombuffer"):
+                return self._from_numpy(Opaque("", state=(1, shape, kind, False, data))) or value
+        return self._from_numpy(value) or value
+
     def _from_numpy(self, array: Any) -> LazyTensor | None:
         match array:
             case Opaque(state=(_, tuple(shape), kind, False, data)) if code := _numpy_code(kind):
@@ -161,9 +184,9 @@ def read_legacy(path: object, buffer: Buffer, *, is_nested: bool = False) -> Any
     stream, unpickler = Stream(path, buffer), Unpickler(path, is_nested=is_nested)
     with parsing(path, "a torch file"):
         _magic, _protocol, system = (read_pickle(stream) for _ in range(3))
-        require_little_endian(path, system["little_endian"])
+        require_little_endian(path, expect(system, dict)["little_endian"])
         tree, storages = unpickler.read(stream), unpickler.storages
-        keys, position = read_pickle(stream), stream.position
+        keys, position = expect(read_pickle(stream), list), stream.position
         if not all(isinstance(key, str) for key in keys) or set(keys) != set(storages):
             raise ValueError("its list of storages does not match its tensors")
         for storage in map(storages.__getitem__, keys):
@@ -180,7 +203,8 @@ def read_plain(path: object, buffer: Buffer) -> Any:
     tree = unpickler.read(Stream(path, buffer))
     if unpickler.storages:
         raise unsupported(path, "a pickle whose tensors are in other files", "Pass the whole file.")
-    return tree
+    is_torchs = re.search(rb"torch", buffer[: 2**16])  # then no array in it is a weight
+    return tree if is_torchs else unpickler.with_arrays_as_tensors(tree)
 
 
 def require_little_endian(path: object, is_little: bool) -> None:
@@ -205,7 +229,9 @@ def _raw(value: Any) -> memoryview:
 
 def _stored(value: Any) -> memoryview:
     match value:
-        case bytes(data) | Blob(data) | Opaque("_codecs.encode", [Blob(data), "latin1"]):
+        case bytes(data) | bytearray(data) | Blob(data):
+            return memoryview(data)
+        case Opaque("_codecs.encode", [Blob(data), "latin1"]):
             return memoryview(data)
         case Opaque("_codecs.encode", [str(text), "latin1"]):
             return memoryview(text.encode())

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hf_gpt2_port.containers.contents import Contents, require_shape
+from hf_gpt2_port.containers.contents import Contents, expect, require_shape
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.containers.state_dicts import walk
@@ -64,7 +64,7 @@ def with_whole_weights(path: Path, contents: Contents, files: SourceFiles) -> Co
 
 def _ranks(path: Path, tree: dict[Any, Any], files: SourceFiles) -> list[Contents]:
     """Open each rank's model file, then each optimizer's. Refuse a missing or a foreign one."""
-    count = tree["dp_world_size"]
+    count = expect(tree["dp_world_size"], int)
     limits.enforce(path, "ranks", count, limits.SLICES)
     for other in sorted(path.parent.iterdir()):
         if (found := RANK_FILE.fullmatch(other.name)) and int(found[1]) >= count:
@@ -96,14 +96,15 @@ def _marks(path: Path, tree: Any) -> dict[str, Any]:
 
 
 def _gathered(path: Path, models: list[Any], optimizers: list[Any]) -> dict[Any, Any]:
-    first, count = models[0], len(models)
+    first, count = expect(models[0], dict), len(models)
     groups = first["param_shapes"] or []
     listed = groups if isinstance(groups, list) else [groups]  # one dict, until 2021
-    shapes = {name: require_shape(path, s) for group in listed for name, s in group.items()}
+    shapes = {n: require_shape(path, s) for group in listed for n, s in expect(group, dict).items()}
     lengths = [-(-math.prod(shape) // count) for shape in shapes.values()]
     shares = []
     for rank, optimizer in enumerate(optimizers):
-        flat = optimizer["optimizer_state_dict"]["fp32_flat_groups"]
+        stored = fields(fields(optimizer)["optimizer_state_dict"])["fp32_flat_groups"]
+        flat = [expect(group, LazyTensor) for group in expect(stored, list)]
         if sum(math.prod(group.shape) for group in flat) != sum(lengths):
             file = path.with_name(rank_file(rank, "optim"))
             raise foreign_rank(file, f"its size is not that of the parameters in {path.name}")
@@ -112,12 +113,12 @@ def _gathered(path: Path, models: list[Any], optimizers: list[Any]) -> dict[Any,
         name: _joined(parts, shapes[name]) for name, *parts in zip(shapes, *shares, strict=True)
     }
     for name, shape in fields(first.get("frozen_param_shapes")).items():
-        parts = [model["frozen_param_fragments"][name] for model in models]
+        parts = [fields(fields(model)["frozen_param_fragments"])[name] for model in models]
         whole[name] = _joined(parts, require_shape(path, shape))
     shared = fields(first.get("shared_params"))
-    whole |= {name: whole[twin] for name, twin in shared.items() if twin in whole}
+    whole |= {name: whole[str(twin)] for name, twin in shared.items() if str(twin) in whole}
     # The rest are buffers, which are whole, and placeholders of a tied head.
-    kept = {n: v for n, v in first["module"].items() if getattr(v, "shape", None) != (0,)}
+    kept = {n: v for n, v in fields(first["module"]).items() if getattr(v, "shape", None) != (0,)}
     return kept | whole
 
 
@@ -135,7 +136,7 @@ def _cut(groups: list[LazyTensor], lengths: list[int]) -> Iterator[LazyTensor]:
 
 
 def _joined(shares: list[LazyTensor], shape: tuple[int, ...]) -> LazyTensor:
-    flat = join(shares, 0)
+    flat = join([expect(share, LazyTensor) for share in shares], 0)
     if flat.shape[1:] or not 0 <= flat.shape[0] - math.prod(shape) < len(shares):
         raise ValueError("the ranks' shares of a parameter do not add up to it")
     return flat.narrowed(0, 0, math.prod(shape)).reshaped(*shape)

@@ -21,7 +21,11 @@ from hf_gpt2_port.formats.toolkit import (
     never,
 )
 from hf_gpt2_port.formats.toolkit.accounting import import_tensors
-from hf_gpt2_port.formats.toolkit.settings import asking_for_activation, whole_number
+from hf_gpt2_port.formats.toolkit.settings import (
+    asking_for_activation,
+    asking_unless_ignored,
+    whole_number,
+)
 from hf_gpt2_port.formats.toolkit.training import training_numbers
 from hf_gpt2_port.model.checkpoint import EMBEDDING
 from hf_gpt2_port.model.training import Training
@@ -70,8 +74,10 @@ SCHEMA = Schema(
 )
 FIRST_POSITION = 2
 DEFAULT_CONTEXT = 1024
-# Its dictionary starts <s> <pad> </s> <unk>, and each text follows the end of the one before.
+# Its dictionary starts <s> <pad> </s> <unk>. Each text follows the end of the one before or, with
+# add_bos_token, an <s>.
 SPECIAL_IDS = {"bos_token_id": 2, "eos_token_id": 2, "pad_token_id": 1}
+SCALED = "fairseq scaled the embeddings, as it does by default"
 OWN_IDS = "ids are those of fairseq's dictionary, where dict.txt starts at 4 and 1 is only padding"
 
 
@@ -82,7 +88,8 @@ def _settings(source: Source) -> dict[Any, Any]:
 
 def _records(source: Source) -> list[Record]:
     settings = _settings(source)
-    if source.entry("cfg") and "decoder_embed_dim" not in settings:
+    is_unresolved = any(isinstance(value, str) and "${" in value for value in settings.values())
+    if source.entry("cfg") and ("decoder_embed_dim" not in settings or is_unresolved):
         advice = "Load it in fairseq and save it again, which writes them as plain values."
         raise unsupported(source.origin, "a file whose settings are OmegaConf objects", advice)
     # The rest of `cfg` is about data, optimizers and generation.
@@ -103,9 +110,14 @@ def _read(source: Source) -> Draft:
         step = "computed the sinusoidal positions, which are not stored"
     needs_head = not settings.get("share_decoder_input_output_embed")
     draft = import_tensors(source.origin, tensors, [LAYOUT], needs_head).noting("steps", step)
-    draft = replace(draft, config=SPECIAL_IDS).noting("limits", OWN_IDS)
-    if not settings:
-        draft = draft.noting("assumptions", "fairseq scaled the embeddings, as it does by default")
+    task = fields(source.entry("cfg").get("task")) or settings
+    start = {"bos_token_id": 0} if task.get("add_bos_token") else {}
+    draft = replace(draft, config=SPECIAL_IDS | start).noting("limits", OWN_IDS)
+    if not settings and learned:  # OPT has these names and learned positions, and does not scale
+        finding = f"{source.origin} does not record whether fairseq scaled its embeddings."
+        draft = asking_unless_ignored(draft, source.options, "no_scale_embedding", finding, SCALED)
+    elif not settings:
+        draft = draft.noting("assumptions", SCALED)
     if not settings.get("no_scale_embedding"):
         draft = with_scaled_embedding(draft, math.sqrt(draft.tensors[EMBEDDING].shape[1]))
     return asking_for_activation(draft, f"{source.origin} does not record its activation_fn.")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hf_gpt2_port.containers.pickles import fields
-from hf_gpt2_port.errors import damaged, named_like, not_gpt2
+from hf_gpt2_port.errors import damaged, not_gpt2
 from hf_gpt2_port.formats.toolkit import (
     CAUSAL_MASKS,
     Draft,
@@ -21,8 +21,16 @@ from hf_gpt2_port.formats.toolkit import (
 )
 from hf_gpt2_port.formats.toolkit.accounting import import_tensors, native_names
 from hf_gpt2_port.formats.toolkit.layout import TRANSPOSE_HEAD, merge_heads
-from hf_gpt2_port.formats.toolkit.settings import asking_for_activation, shown, with_head_count
+from hf_gpt2_port.formats.toolkit.settings import (
+    as_number,
+    asking_for_activation,
+    asking_unless_ignored,
+    malformed,
+    shown,
+    with_head_count,
+)
 from hf_gpt2_port.model.checkpoint import EMBEDDING, HEAD_BIAS
+from hf_gpt2_port.transforms.folds import with_scaled_queries
 
 
 def _inputs_first(tensor: LazyTensor) -> LazyTensor:
@@ -80,7 +88,6 @@ SCHEMA = Schema(
     },
     is_training=True,
 )
-BARE_NORMS = "the norms, which have no tensors, are LNPre, as after fold_ln"
 
 
 def _config(source: Source) -> dict[Any, Any]:
@@ -111,19 +118,37 @@ def _read(source: Source) -> Draft:
         raise damaged(source.origin, "it has no unembed.b_U, which every HookedTransformer has")
     heads = next(t.shape[0] for key, t in source.tensors.items() if key.endswith(".attn.W_Q"))
     draft = with_head_count(draft, heads, f"The tensors have {heads} heads")
-    kind, scale = config.get("normalization_type", "LN"), config.get("attn_scale", -1)
+    kind = config.get("normalization_type", "LN")
     if kind not in ("LN", "LNPre"):
         raise not_gpt2(source.origin, f"normalization_type={shown(kind)}")
-    if (
-        isinstance(scale, float)
-        and scale > 0
-        and not math.isclose(scale**2, draft.sizes.n_embd / heads)
-    ):
-        raise named_like(source.origin, f"attn_scale={scale:g}")
     if norms:
         draft = draft.noting("steps", "gave the norms a scale of one and a bias of zero")
-        draft = draft if config else draft.noting("assumptions", BARE_NORMS)
+        draft = draft if kind == "LNPre" else _asking_about_norms(draft, source)
+    draft = _with_its_scale(draft, config)
     return asking_for_activation(draft, f"{source.origin} does not record its act_fn.")
+
+
+def _asking_about_norms(draft: Draft, source: Source) -> Draft:
+    return asking_unless_ignored(
+        draft,
+        source.options,
+        "normalization_type",
+        f"{source.origin} has no tensors for its norms, and does not record why. TransformerLens "
+        "has none for a LayerNorm after fold_ln, for an RMSNorm after it, or for no norms at all.",
+        "the norms are LayerNorms (LNPre)",
+    )
+
+
+def _with_its_scale(draft: Draft, config: dict[Any, Any]) -> Draft:
+    """Fold in attn_scale, which the scores are divided by. Its default of -1 means GPT-2's."""
+    assert draft.n_head
+    recorded, usual = config.get("attn_scale", -1), math.sqrt(draft.sizes.n_embd / draft.n_head)
+    scale = as_number(recorded)
+    if scale == -1 or math.isclose(scale, usual) or not config.get("use_attn_scale", True):
+        return draft
+    if not 0 < scale < math.inf:
+        raise malformed(draft.origin, "attn_scale", recorded, "a positive number")
+    return with_scaled_queries(draft, usual / scale)
 
 
 FORMAT = Format(

@@ -34,7 +34,7 @@ DESCRIBES_A_CHECKPOINT = re.compile(
     rf"((assets/)?tokenizer/)?({TOKENIZER_FILE.pattern}|(\w+_)?config\.json|special_tokens[\w.]+"
     rf"|added_tokens\.json|chat_template\.jinja|{CHAT_TEMPLATES}/[^/]+\.jinja)"
     r"|([^/]+\.config|h?params|conversion|metadata|model\.weights)\.json"
-    rf"|common\.pt|data/[^/]+/({TOKENIZER_FILE.pattern})"
+    rf"|(common|meta)\.pt|data/[^/]+/({TOKENIZER_FILE.pattern})"
     rf"|[^/]+/{ADAPTER_CONFIG}"
 )
 

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from hf_gpt2_port.live.running import Call
 
 Make = Callable[[Tensor], Any]  # an argument, from a batch of one sequence
+TARGETS = r"targets?(_ids)?|labels?|y"
 BY_NAME: dict[str, Make] = {
     r"pos(ition)?s?(_?(ids?|idx|indices))?": lambda ids: torch.arange(ids.shape[1])[None],
     r"attention_mask": torch.ones_like,
-    r"targets?(_ids)?|labels?|y": torch.clone,
+    TARGETS: torch.clone,
 }
 
 
@@ -28,6 +29,13 @@ def with_required_arguments(module: nn.Module, ids: Tensor) -> Any:
         if each.default is each.empty and re.fullmatch(pattern, each.name)
     }
     return module(ids, **extras)
+
+
+def with_targets(call: Callable[..., Any], module: nn.Module) -> Call:
+    """Make a call pass the ids as the targets too, under the name that `forward` has for them."""
+    names = inspect.signature(module.forward).parameters
+    name = next((name for name in names if re.fullmatch(TARGETS, name)), "targets")
+    return lambda module, ids: call(lambda given: module(given, **{name: given.clone()}), ids)
 
 
 def ways_to_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Call | None]:

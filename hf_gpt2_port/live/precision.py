@@ -88,7 +88,12 @@ class OnCpu(TorchFunctionMode):
             args = (args[0], CPU, *args[2:])
         if kwargs.get("device") is not None:
             kwargs["device"] = CPU
-        return func(*args, **kwargs)
+        return passed_on(func, args, kwargs)
+
+
+def passed_on(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Make the user's call. An error that comes from here is theirs, as blame.py knows."""
+    return function(*args, **kwargs)
 
 
 class WithWideOperands(OnCpu):
@@ -122,7 +127,7 @@ class InPrecision(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         with self:  # under inference_mode, calls such as linear arrive whole
-            parts = func.decompose(*args, **kwargs)
+            parts = passed_on(func.decompose, args, kwargs)
         if parts is not NotImplemented:
             return parts
         if writes_values(func) and isinstance(args[0], Tensor):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from hf_gpt2_port.errors import UsageError
-from hf_gpt2_port.live.blame import described
+from hf_gpt2_port.live.blame import described, is_our_mistake
 from hf_gpt2_port.live.precision import InPrecision, WithWideOperands
 from hf_gpt2_port.plumbing import host
 
@@ -49,7 +49,7 @@ class Runner:
         return {tensor.untyped_storage() for tensor in self.tensors}
 
     def run(self, ids: Tensor, mode: InPrecision | None = None) -> list[Tensor]:
-        """Run the module in evaluation mode on a sequence, and list the tensors that it returns."""
+        """Run the module in evaluation mode on a sequence or a batch, and list what it returns."""
         mode = mode or InPrecision(self.storages)
         try:
             with (
@@ -64,8 +64,10 @@ class Runner:
                     if isinstance(part, PARALLEL):
                         vars(part)["forward"] = part.module
                 self.module.eval()  # in here, since some merge their adapters when told so
-                return list(_tensors_in(self.call(self.module, ids[None].clone())))
+                return list(_tensors_in(self.call(self.module, torch.atleast_2d(ids).clone())))
         except Exception as error:
+            if is_our_mistake(error):
+                raise
             raise RunError(
                 f"The module could not be run on {len(ids)} ids, in float64: {described(error)}.",
                 "If its forward needs more than the ids, convert it in Python with "

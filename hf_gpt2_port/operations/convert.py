@@ -14,6 +14,7 @@ from hf_gpt2_port.hf_folder.usage import literal, usage
 from hf_gpt2_port.model.checkpoint import Checkpoint
 from hf_gpt2_port.operations.convert_all import Run, convert_all
 from hf_gpt2_port.operations.pipeline import prepare
+from hf_gpt2_port.operations.recipe import recipe
 from hf_gpt2_port.operations.session import Session, writing
 from hf_gpt2_port.options import (
     SWITCH,
@@ -92,7 +93,10 @@ def _fill(stage: Stage, session: Session, location: str, options: ConvertOptions
     measured, answer = _verify_and_sample(checkpoint, prepared.exact, stage, options.get("prompt"))
     report = session.report(checkpoint, verification=measured, sample=answer)
     write_card(card, checkpoint, report, stage.folder)
-    files = conversion_json.write_record(stage.folder, report.to_record())
+    record = report.to_record()
+    if session.files.paths:  # --all may meet the folder again
+        record["recipe"] = recipe(prepared.as_read, options)
+    files = conversion_json.write_record(stage.folder, record)
     return replace(report, files=files, usage=usage(checkpoint, location))
 
 

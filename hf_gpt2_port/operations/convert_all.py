@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
@@ -13,18 +12,17 @@ from hf_gpt2_port.errors import (
     OutputError,
     PortError,
     UsageError,
+    ask,
     explaining_memory,
 )
 from hf_gpt2_port.formats.toolkit.training import training_numbers
-from hf_gpt2_port.model.activations import canonical
+from hf_gpt2_port.operations.recipe import recipe
 from hf_gpt2_port.operations.score import score
-from hf_gpt2_port.operations.session import reading
-from hf_gpt2_port.options import AnySource, ConvertOptions, DataOptions, answers
+from hf_gpt2_port.operations.session import Session, reading
+from hf_gpt2_port.options import AnySource, ConvertOptions, DataOptions
 from hf_gpt2_port.plumbing import conversion_json, progress
-from hf_gpt2_port.plumbing.hashing import Hasher
 from hf_gpt2_port.report import Report, Result, training_in_words
 from hf_gpt2_port.sources.addresses import local_path
-from hf_gpt2_port.sources.candidates import WEIGHT_SUFFIXES
 from hf_gpt2_port.sources.locating import Located
 from hf_gpt2_port.sources.whole_run import every_checkpoint
 
@@ -108,10 +106,16 @@ def _outcome(found: Located, output: Path, options: ConvertOptions, one: Convert
     failed = Outcome(str(found.path), str(output), FAILED)
     try:
         record = None if options.get("overwrite") else conversion_json.read_record(output)
-        if record and _is_as_asked(record, options) and _is_up_to_date(record, found.path, output):
+        if record and _would_be_the_same(record, found, output, options):
             training = training_numbers(fields(record.get("training")))
             return replace(
                 failed, status=KEPT, training=training, loss=_kept_loss(record, output, options)
+            )
+        if record:
+            raise OutputError(
+                f"{output} is not what this command would write: the folder, the checkpoint or "
+                "an option has changed since, or an earlier version wrote it.",
+                "Delete it, or pass --overwrite to convert every checkpoint again.",
             )
         with explaining_memory():
             report = one(found, output, options)
@@ -131,28 +135,25 @@ def _kept_loss(record: dict[str, Any], output: Path, options: ConvertOptions) ->
     return training_numbers(fields(record.get("verification"))).get("validation_loss")
 
 
-def _is_as_asked(record: dict[str, Any], options: ConvertOptions) -> bool:
-    """Tell whether an earlier output is the model that the options ask for, as far as it shows."""
-    model = fields(record.get("model"))
-    found = model | fields(record.get("answers"))
-    found["activation"] = canonical(str(model.get("activation_function")))
-    asked = answers(options) | {
-        "dtype": str(options.get("dtype") or "").removeprefix("torch."),
-        "n_head": options.get("n_head"),
-        "activation": canonical(options.get("activation") or ""),
-        "ignore_setting": None,  # it only lets more checkpoints through
-    }
-    return all(value in (None, "", found.get(name)) for name, value in asked.items())
-
-
-def _is_up_to_date(record: dict[str, Any], path: Path, output: Path) -> bool:
-    """Tell whether an earlier output is whole, and is of these very weights."""
-    if not all((output / name).is_file() for name in record["files"]):
+def _would_be_the_same(
+    record: dict[str, Any], found: Located, output: Path, options: ConvertOptions
+) -> bool:
+    """Tell whether a folder is as we wrote it, and whether we would write it so again."""
+    if "recipe" not in record or not all(
+        (output / name).is_file() and not conversion_json.has_changed(output, record, name)
+        for name in record["files"]
+    ):
         return False
-    files = record.get("source_files")
-    read = [fields(file) for file in files] if isinstance(files, list) else []
-    names = {str(file.get("name")) for file in read}
-    weights = [p for p in path.parent.iterdir() if p.name in names and p.suffix in WEIGHT_SUFFIXES]
-    with closing(Hasher()) as hasher:  # trainers save over their last checkpoint
-        digests = (hasher.digest(each).result() for each in {path, *weights})
-        return all(any(file.get("sha256") == digest for file in read) for digest in digests)
+    with reading(found, options, is_hashing=True) as session:
+        return _is_made_from(record, session)
+
+
+def _is_made_from(record: dict[str, Any], session: Session) -> bool:
+    draft, recorded = session.read(), record.get("source_files")
+    ask(draft.questions)
+    # Without a head count of its own, the draft would have it measured as it was then.
+    has_its_heads = draft.n_head in (None, fields(record.get("model")).get("n_head"))
+    has_its_files = isinstance(recorded, list) and all(
+        file in recorded for file in session.files.describe()
+    )
+    return has_its_heads and has_its_files and record["recipe"] == recipe(draft, session.options)

@@ -27,6 +27,7 @@ class Prepared:
 
     checkpoint: Checkpoint
     exact: Checkpoint  # before any cast and padding
+    as_read: Draft
 
 
 def prepare(
@@ -44,7 +45,7 @@ def prepare(
     `amend` may answer the draft's questions from elsewhere.
     """
     options = session.options
-    draft = amend(session.read())  # the format's layout renames and transposes
+    draft = as_read = amend(session.read())  # the format's layout renames and transposes
     ask(draft.questions)
     draft = resolve(draft, session)
     if may_be_refuted and (refusal := draft.questions.get("--ignore-setting")):
@@ -62,7 +63,7 @@ def prepare(
         checkpoint = with_padding(checkpoint, options.get("pad_vocab"), draft.default_padding)
         checkpoint = with_end_token(checkpoint, options)
         checkpoint = with_classifier_options(checkpoint, options)
-    return Prepared(checkpoint, exact)
+    return Prepared(checkpoint, exact, as_read)
 
 
 def resolve(draft: Draft, session: Session) -> Draft:

@@ -83,7 +83,7 @@ class Session:
 
 @contextmanager
 def reading(
-    source: AnySource, options: ReadOptions, stage: Stage | None = None
+    source: AnySource, options: ReadOptions, stage: Stage | None = None, *, is_hashing: bool = False
 ) -> Iterator[Session]:
     """Open a session, which fails at its end if a file that it read has changed meanwhile.
 
@@ -102,7 +102,8 @@ def reading(
             stage.work if stage else Path(enter(tempfile.TemporaryDirectory(prefix="gpt2-port-")))
         )
         enter(letting_go(work))
-        files = SourceFiles(stage.scratch, enter(closing(Hasher()))) if stage else SourceFiles(work)
+        hasher = enter(closing(Hasher())) if stage or is_hashing else None
+        files = SourceFiles(stage.scratch if stage else work, hasher)
         if isinstance(source, str | os.PathLike):
             files.fill_ins[ANY_SOURCE] = f"-i {shlex.quote(os.fspath(source))}"
         with _explaining_errors(files, stage):

@@ -17,6 +17,11 @@ from hf_gpt2_port.sources.candidates import is_adapter_file
 from hf_gpt2_port.sources.detection import claimants
 from hf_gpt2_port.transforms.folds import tied
 
+# peft records nothing that would tell.
+NOT_QUANTISED = (
+    "the adapter was trained on this base as it is stored; a QLoRA adapter was trained on a "
+    "quantised copy, and gives somewhat other outputs once it is folded into the unquantised base"
+)
 CONVERT_BASE_FIRST = (
     "If it was trained on the converted base, convert that first and pass the folder."
 )
@@ -50,6 +55,7 @@ def with_adapter(draft: Draft, adapter: Source, format: Format | None) -> Draft:
     adapted = places.find(adapter.origin, [f"{layer}.weight" for layer in sorted(layers)])
     _require_same_meaning(draft, adapter, whole, adapted)
     draft = with_factors(_with_replacements(draft, adapter, whole, config), adapter, format)
+    draft = draft.noting("assumptions", NOT_QUANTISED)
     return noting_the_rest(replace(draft, proof=None), adapter)  # what was run is only the base
 
 

@@ -12,7 +12,12 @@ from hf_gpt2_port.formats import plugins
 from hf_gpt2_port.formats.toolkit.format import Format
 from hf_gpt2_port.formats.toolkit.lora import with_factors
 from hf_gpt2_port.formats.toolkit.module_attributes import apply_module_attributes, module_records
-from hf_gpt2_port.formats.toolkit.records import asking_about_the_rest, honour, require_stock
+from hf_gpt2_port.formats.toolkit.records import (
+    asking_about_the_rest,
+    honour,
+    require_stock,
+    with_head_count_of_training,
+)
 from hf_gpt2_port.formats.toolkit.settings import (
     asking_for_activation,
     with_activation,
@@ -69,8 +74,9 @@ def _with_settings(source: Source, format: Format) -> Draft:
         records += module_records(source.origin, source.state.modules)
     require_stock(records, ignored)
 
-    draft = reduce(honour, records, format.draft(source))
+    draft = reduce(partial(honour, ignored=ignored), records, format.draft(source))
     draft = apply_module_attributes(draft, source.state.modules, format.activation_classes)
+    draft = with_head_count_of_training(draft, records, ignored)
     if source.is_renamed and draft.is_activation_assumed:
         reason = f"{source.origin} does not record its activation, and new names cannot show it."
         draft = asking_for_activation(draft.answered("--activation"), reason)

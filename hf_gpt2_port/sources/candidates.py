@@ -14,7 +14,8 @@ from hf_gpt2_port.plumbing.paths import pointed_to
 POINTERS = ("checkpoint", "latest", "latest_checkpointed_iteration.txt")
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".h5", ".msgpack", ".index")
 NOT_A_MODEL = re.compile(
-    r"(optim|sched|scaler|rng_state|training_args|openvino)[^.]*\..*|(train|val)\.bin|common\.pt"
+    r"(optim|sched|scaler|rng_state|training_args|openvino)[^.]*\..*|(train|val)\.bin"
+    r"|(common|meta)\.pt"
 )
 BUNDLE_PART = re.compile(r"(.+)\.(meta|data-\d+-of-\d+)")
 SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.(safetensors|bin|h5|msgpack))")
@@ -78,6 +79,8 @@ def entry_name(name: str, is_there: Callable[[str], object]) -> str:
         return f"{shard[1]}{shard[3]}.index.json"
     if (shard := KERAS_SHARD.fullmatch(name)) and is_there(f"{shard[1]}.weights.json"):
         return f"{shard[1]}.weights.json"
+    if name in distributed.COMMON_FILES and is_there(".metadata"):
+        return ".metadata"
     if distributed.RANK_FILE.fullmatch(name) or distributed.RANK_METADATA.fullmatch(name):
         return (
             "__0.metadata"
@@ -126,7 +129,13 @@ def latest_of_each_run(candidates: list[Candidate]) -> list[Candidate]:
     runs: dict[tuple[str, ...], list[Candidate]] = {}
     for each in [*current, *(c for c in candidates if c.run[:2] not in settled)]:
         runs.setdefault(each.run, []).append(each)
-    return [max(run, key=lambda each: each.rank) for run in runs.values()]
+    latest: dict[object, list[Candidate]] = {}
+    for name, run in runs.items():
+        last = max(run, key=lambda each: each.rank)
+        # Under ZeRO-3, Trainer leaves its last step beside the folders of the earlier ones.
+        is_zero = last.step is not None and re.fullmatch(zero.FIRST_FILES, last.path.name)
+        latest.setdefault(name[0] if is_zero else name, []).append(last)
+    return [max(run, key=lambda each: each.rank) for run in latest.values()]
 
 
 def passed_over(candidates: Iterable[Candidate], chosen: Candidate, folder: Path) -> list[str]:

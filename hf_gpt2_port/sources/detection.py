@@ -39,6 +39,27 @@ OTHER_TRAINERS = {
     r"^newslm/": "the layers of Grover or gpt2-ml, with norms on the residual stream",
     r"transformer\.\d+\.self_attn\.linear_layers\.": "the norms of UER, with their own epsilon",
 }
+QUANTISERS = {
+    r"\.(absmax|quant_map|quant_state\.\w+|SCB|weight_format)$": "bitsandbytes",
+    r"\.(qweight|qzeros)$": "GPTQ or AWQ",
+}
+DEQUANTISE_IT = (
+    f"{USE_THE_ORIGINAL} If that is gone, load this one in transformers, call model.dequantize(), "
+    "and save the result with save_pretrained."
+)
+# --model runs only PyTorch code, so it is no advice for these.
+OTHER_FRAMEWORKS = {
+    r"/vars/\d+$": (
+        "Keras",
+        "With Keras 3, set KERAS_BACKEND=torch, load the model in Python, and pass it to "
+        "hf_gpt2_port.convert(model, 'out/'), which runs it to prove the result.",
+    ),
+    r"[./]kernel(:0)?$": (
+        "Flax or TensorFlow",
+        "Copy its weights into a PyTorch module that computes the same, and pass that to "
+        "hf_gpt2_port.convert(module, 'out/').",
+    ),
+}
 OTHER_HEADS = {
     "classifier.weight": "a token-classification model",
     "qa_outputs.weight": "a question-answering model",
@@ -87,6 +108,9 @@ def _refuse_other_architectures(source: Source) -> None:
     name = source.path.name if source.path else ""
     if any(re.fullmatch(pattern, name) for pattern in RUN_FILES.patterns):
         hf_config.require_gpt2(source, hf_config.read_config(source))
+    for pattern, library in QUANTISERS.items():
+        if any(map(re.compile(pattern).search, source.tensors)):
+            raise unsupported(source.origin, f"a model that {library} has quantised", DEQUANTISE_IT)
     for pattern, seen in OTHER_TRAINERS.items():
         if any(map(re.compile(pattern).search, source.tensors)):
             raise not_gpt2(source.origin, seen)
@@ -131,6 +155,9 @@ def _unrecognised(source: Source) -> list[str]:
     expected = dict.fromkeys(key for keys in spelled for key in keys)
     unfit = grouped(key for key in source.tensors if key not in expected)
     lines = [f"{source.origin} is in no known format. {RUN_IT}"]
+    for pattern, (framework, advice) in OTHER_FRAMEWORKS.items():
+        if any(map(re.compile(pattern).search, source.tensors)):
+            lines = [f"{source.origin} is a {framework} model with layers of its own. {advice}"]
     if fits[nearest].matches:
         lines.append(f"The nearest is {nearest}. Keys that do not fit it: {unfit}")
         lines.append(

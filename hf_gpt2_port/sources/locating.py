@@ -1,14 +1,16 @@
 """Find the checkpoint that a path means: a file, a TensorFlow prefix, a folder or an archive."""
 
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from hf_gpt2_port.containers import archives
-from hf_gpt2_port.containers.opening import is_archive, open_weights
+from hf_gpt2_port.containers.opening import is_archive, open_weights, shard_names
 from hf_gpt2_port.containers.sniffing import Kind, other_model, refuse_placeholder, sniff
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import CheckpointError, PortError
@@ -32,6 +34,8 @@ from hf_gpt2_port.sources.candidates import (
     passed_over,
     several,
 )
+
+INDEX = "*.index.json"
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ def locate(
         return _search(
             path.parent, path.parent, files, options, path.name == ADAPTER_CONFIG or adapter
         )
-    if (entry := _entry_file(path)) != path:
+    if (entry := _indexes(path.parent).get(path) or _entry_file(path)) != path:
         return Located(entry, path.parent)
     refuse_placeholder(path)
     if not is_archive(path):
@@ -121,7 +125,20 @@ def _search(
 
 def searched(folder: Path, on_error: Callable[[Exception], None]) -> list[Path]:
     """List the files in and below a folder. Of a checkpoint's several, only the one that leads."""
-    return list(dict.fromkeys(_entry_file(path) for path in _walk(folder, on_error)))
+    paths = list(_walk(folder, on_error))
+    folders = {path.parent for path in paths if path.match(INDEX)}
+    indexes = {shard: index for each in folders for shard, index in _indexes(each).items()}
+    return list(dict.fromkeys(indexes.get(path) or _entry_file(path) for path in paths))
+
+
+def _indexes(folder: Path) -> dict[Path, Path]:
+    """Return the index that lists each shard in a folder. A shard may have any name."""
+    found: dict[Path, Path] = {}
+    for index in folder.glob(INDEX):
+        with suppress(CheckpointError, OSError):  # opening it will say what is wrong
+            names = shard_names(index, SourceFiles(folder).json(index))
+            found |= {folder / name: index for name in names if len(names) > 1}
+    return found
 
 
 def tiers(paths: list[Path], folder: Path) -> list[list[Candidate]]:
@@ -200,8 +217,8 @@ def is_model(path: Path, files: SourceFiles, options: ReadOptions) -> bool:
     """Tell whether a file can be read, and holds a model that a format or --model could take."""
     if not (path.is_file() and _is_readable(path)) or (kind := sniff(path)) in (None, Kind.TAR):
         return False
-    if kind is Kind.PICKLE and b"torch" not in map_file(path)[: 2**16]:  # data, and slow
-        return False
+    if kind is Kind.PICKLE and not re.search(rb"torch|kernel", map_file(path)[: 2**16]):
+        return False  # data, which is slow to read
     trial = SourceFiles(files.scratch)  # what is merely looked at is no part of the source
     try:
         state = open_weights(path, trial, options.get("weights"))

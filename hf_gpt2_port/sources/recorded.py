@@ -6,7 +6,7 @@ from typing import Any
 
 from hf_gpt2_port.containers.contents import Opaque
 from hf_gpt2_port.containers.pickles import fields
-from hf_gpt2_port.containers.state_dicts import TRAINING_STATE
+from hf_gpt2_port.containers.wrapped_settings import TRAINING_STATE
 from hf_gpt2_port.formats.toolkit.format import Format
 from hf_gpt2_port.formats.toolkit.module_attributes import module_records
 from hf_gpt2_port.formats.toolkit.records import TRAINING, Record, Schema

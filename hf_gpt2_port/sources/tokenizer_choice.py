@@ -28,6 +28,7 @@ from hf_gpt2_port.sources import tokenizer_places as places
 from hf_gpt2_port.sources.addresses import obtain
 from hf_gpt2_port.tokenization.byte_level import HF_NAMES, read_byte_level
 from hf_gpt2_port.tokenization.characters import characters_of_text
+from hf_gpt2_port.tokenization.embedded import read_embedded
 from hf_gpt2_port.tokenization.extra_rows import with_extra_rows
 from hf_gpt2_port.tokenization.finding import read_known_format, read_tokenizer
 from hf_gpt2_port.tokenization.saved_data import (
@@ -214,12 +215,15 @@ def _scripts_own(draft: Draft, evidence: Evidence, format: Format | None) -> Voc
 def _in_a_known_format(
     draft: Draft, evidence: Evidence, format: Format | None
 ) -> tuple[Evidence, Vocabulary | None]:
-    """Read the trainer's own tokenizer, or else the nearest that a library has written."""
+    """Read the trainer's own tokenizer, or else a library's in the checkpoint or nearest to it."""
     source, files = evidence.source, evidence.source.files
     if format:
         with plugins.blaming(format):
             if vocabulary := format.tokenizer(source, draft):
                 return evidence, vocabulary
+    name = source.path.name if source.path else source.origin
+    if vocabulary := read_embedded(source.state.beside, name, files.scratch, source.split_pattern):
+        return evidence, replace(vocabulary, is_named=True)
     # A meta.pkl with only a size marks the folder of the user's own tokenizer.
     marked = [path.parent for path in files.paths if path.name == "meta.pkl"]
     evidence = replace(evidence, folders=[*evidence.folders, *marked]) if marked else evidence

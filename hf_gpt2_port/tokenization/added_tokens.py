@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from hf_gpt2_port.containers.contents import expect
 from hf_gpt2_port.errors import damaged
 from hf_gpt2_port.model.vocabulary import BYTE_LEVEL, Vocabulary, added_token
 
@@ -36,15 +37,16 @@ def with_added_tokens(
         added[content] = added.get(content, added_token(content, number)) | flags
 
     for content, number in numbered.items():
-        add(content, number)
-    for number, token in (config.get("added_tokens_decoder") or {}).items():
-        add(token["content"], int(number), **{f: bool(token[f]) for f in FLAGS if f in token})
-    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+        add(content, expect(number, int))
+    for number, token in expect(config.get("added_tokens_decoder") or {}, dict).items():
+        content = expect(expect(token, dict)["content"], str)
+        add(content, int(number), **{f: bool(token[f]) for f in FLAGS if f in token})
+    additional = expect(config.get("additional_special_tokens") or [], list)
+    extra = config.get("extra_special_tokens") or additional
     named = {**(extra if isinstance(extra, dict) else {}), **config}
     named = {k: v for k, v in named.items() if ROLE.fullmatch(k) and not isinstance(v, bool)}
     options = {**vocabulary.options, **{role: _text(token) for role, token in named.items()}}
-    if isinstance(extra, dict):
-        extra = [*(config.get("additional_special_tokens") or []), *extra.values()]
+    extra = [*additional, *extra.values()] if isinstance(extra, dict) else expect(extra, list)
     for token in (*named.values(), *extra):
         if isinstance(token, dict) and "added_tokens_decoder" not in config and _text(token):
             add(token["content"], **{f: bool(token[f]) for f in FLAGS if f in token})

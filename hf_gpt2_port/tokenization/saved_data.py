@@ -13,7 +13,7 @@ from hf_gpt2_port.containers.opening import read_tree
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.sniffing import PICKLED, sniff
 from hf_gpt2_port.containers.source_files import SourceFiles
-from hf_gpt2_port.containers.state_dicts import TRAINING_STATE
+from hf_gpt2_port.containers.wrapped_settings import TRAINING_STATE
 from hf_gpt2_port.errors import NAME_ITS_CODE, CheckpointError, MissingSettingError
 from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.model.vocabulary import Vocabulary, require_token_ids

@@ -78,6 +78,20 @@ def with_scaled_embedding(draft: Draft, factor: float) -> Draft:
     return _untied(draft).with_tensors({EMBEDDING: scaled}).noting("steps", step)
 
 
+def with_scaled_queries(draft: Draft, factor: float) -> Draft:
+    """Multiply the queries by the factor that a trainer's attention scale has over GPT-2's."""
+    width = draft.sizes.n_embd
+    factors = torch.tensor([factor, 1, 1], dtype=torch.float64).repeat_interleave(width)
+
+    def scaled(tensor: LazyTensor) -> LazyTensor:
+        dtype = _precise(tensor.dtype)
+        return LazyTensor(tensor.shape, dtype, lambda: (tensor.load() * factors).to(dtype))
+
+    changed = {name: scaled(t) for name, t in draft.tensors.items() if ".c_attn." in name}
+    step = f"multiplied the queries by {factor:.4g}, for the attention scale"
+    return draft.with_tensors(changed).noting("steps", step)
+
+
 def with_constant_norm(checkpoint: Checkpoint) -> Checkpoint:
     """Move the final norm's scale and bias into an untied head, which makes inert rows possible."""
     head = checkpoint.tensors[checkpoint.head_name]

@@ -1,5 +1,6 @@
 """Every check of a folder against a Checkpoint, with all the differences reported at once."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from hf_gpt2_port.errors import parsing
 from hf_gpt2_port.hf_folder.stock_model import Model
 from hf_gpt2_port.model import probes
 from hf_gpt2_port.model.checkpoint import Checkpoint
-from hf_gpt2_port.model.tensors import LazyTensor
+from hf_gpt2_port.model.tensors import LazyTensor, dtype_name
 from hf_gpt2_port.transforms.padding import LARGEST_LEAK, has_mean_padding, inert_tail
 from hf_gpt2_port.verification import outputs
 from hf_gpt2_port.verification.settings import compare_settings, compare_special_ids, ids_outside
@@ -68,6 +69,7 @@ def check_folder(
         findings.model = outputs.reload_model(checkpoint, folder, stored)
         found = outputs.model_logits(findings.model, expected.ids)
         _compare_outputs(findings, checkpoint.with_tensors(stored), expected, found)
+        _check_plain_load(findings, checkpoint.with_tensors(stored), config, expected)
     if checkpoint.added_rows and not checkpoint.is_classifier:
         _check_padding(findings, checkpoint, expected.logits, generation)
     findings.tokenizer = load_tokenizer(folder)
@@ -104,6 +106,31 @@ def _compare_outputs(
     if not checkpoint.is_classifier:
         loss = probes.copy_loss(probes.second_copy(found), expected.ids)
         findings.measured |= {} if loss is None else {"copy_loss": loss}
+
+
+def _check_plain_load(
+    findings: Findings, checkpoint: Checkpoint, config: GPT2Config, expected: probes.Expected
+) -> None:
+    """Run the model in the half precision that from_pretrained gives it by default, if it does."""
+    assert findings.model
+    dtype = config.dtype or next(iter(checkpoint.tensors.values())).dtype
+    if dtype not in (torch.float16, torch.bfloat16):
+        return
+    found, name = outputs.plain_logits(findings.model, expected.ids, dtype), dtype_name(dtype)
+    columns = slice(checkpoint.trained_rows) if not checkpoint.is_classifier else slice(None)
+    error = probes.largest_difference(checkpoint, found, expected.logits, columns)
+    if not math.isfinite(error):
+        findings.problems.append(
+            f"a plain from_pretrained runs it in {name}, where it overflows; "
+            "convert with --dtype float32"
+        )
+    elif any(tensor.dtype != dtype for tensor in checkpoint.tensors.values()):
+        findings.problems.append(
+            f"config.json says {name}, so a plain from_pretrained rounds the "
+            f"{dtype_name(checkpoint.dtype)} weights, which moves log-probabilities by {error:.2g}"
+        )
+    else:
+        findings.measured["plain_load_error"] = error
 
 
 def _check_padding(

@@ -24,5 +24,5 @@ def _error(checkpoint: Checkpoint, model: Model, sample: Sample) -> float:
     if sample.is_logits:
         found = outputs.model_logits(model, sample.ids, sample.columns)[:, -positions:]
         return probes.largest_difference(checkpoint, found, sample.output)
-    hidden = model.transformer(sample.ids).last_hidden_state[:, -positions:]
+    hidden = model.transformer(sample.ids)[0][:, -positions:]
     return torch.dist(hidden, sample.output, torch.inf).item()

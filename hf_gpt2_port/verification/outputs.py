@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import GPT2ForSequenceClassification
 
-from hf_gpt2_port.hf_folder.stock_model import Model, attention, model_class
+from hf_gpt2_port.hf_folder.stock_model import Model, model_class
 from hf_gpt2_port.model.checkpoint import Checkpoint, stored_name
 from hf_gpt2_port.model.tensors import LazyTensor, cast
 from hf_gpt2_port.plumbing import host
@@ -18,24 +20,25 @@ from hf_gpt2_port.plumbing.products import WithOurProducts, product
 TOLERANCE = 2e-3
 
 
-class _InFloat32(nn.Module):
+class _InDtype(nn.Module):
+    dtype = torch.float32
+
     def forward(self, weight: Tensor) -> Tensor:
-        return cast(weight, torch.float32)
+        return cast(weight, self.dtype)
 
 
 def reload_model(checkpoint: Checkpoint, folder: Path, stored: Mapping[str, LazyTensor]) -> Model:
-    """Load a folder to compute in float32, yet stay mapped: each weight is widened when used."""
+    """Load a folder to compute in float32, yet stay mapped: each weight is widened when used.
+
+    It has the attention that its config asks for.
+    """
     sizes: Counter[torch.dtype] = Counter()
     for tensor in stored.values():
         sizes[tensor.dtype] += tensor.nbytes
     usual = max(sizes, key=sizes.__getitem__)
     with host.patching:
         model: Model = model_class(checkpoint).from_pretrained(
-            folder,
-            dtype=usual,
-            attn_implementation=attention(checkpoint),
-            use_safetensors=True,
-            trust_remote_code=False,
+            folder, dtype=usual, use_safetensors=True, trust_remote_code=False
         )
     for name, tensor in stored.items():
         if tensor.dtype != usual:  # from_pretrained has one dtype for all, and has rounded this one
@@ -44,13 +47,30 @@ def reload_model(checkpoint: Checkpoint, folder: Path, stored: Mapping[str, Lazy
     for module in list(model.modules()):
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter.dtype != torch.float32:
-                parametrize.register_parametrization(module, name, _InFloat32(), unsafe=True)
+                parametrize.register_parametrization(module, name, _InDtype(), unsafe=True)
     return model
+
+
+def plain_logits(model: Model, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    """Compute the logits as the model does once from_pretrained has cast it to a dtype."""
+    with ExitStack() as undo:
+        for module in list(model.modules()):
+            for name, _ in list(module.named_parameters(recurse=False)):
+                if not isinstance(module, parametrize.ParametrizationList):
+                    parametrize.register_parametrization(module, name, _InDtype(), unsafe=True)
+        for each in model.modules():
+            if isinstance(each, _InDtype):
+                each.dtype = dtype
+                undo.callback(setattr, each, "dtype", torch.float32)
+        return model_logits(model, ids).float()
 
 
 def model_logits(model: Model, ids: Tensor, columns: slice = slice(None)) -> Tensor:
     """Compute a stock model's logits at every position, for a classifier too."""
-    head = model.score if isinstance(model, GPT2ForSequenceClassification) else model.lm_head
+    is_classifier = isinstance(model, GPT2ForSequenceClassification)
     with WithOurProducts():
-        hidden = model.transformer(ids, use_cache=False).last_hidden_state
-        return product(hidden, head.weight[columns].T)
+        if not is_classifier and columns == slice(None):
+            logits: Tensor = model(ids)[0]
+            return logits
+        weight: Any = model.get_submodule("score" if is_classifier else "lm_head").weight
+        return product(model.transformer(ids, use_cache=False)[0], weight[columns].T)

@@ -28,7 +28,8 @@ def in_torch_file(name, file, entry):
         with torch.serialization.safe_globals([argparse.Namespace]):
             tree = trusted_load(folder / file)
         values = tree.get(entry, {})
-        tree[entry] = (values if isinstance(values, dict) else vars(values)) | extra
+        is_dict = isinstance(values, dict)
+        tree[entry] = values | extra if is_dict else argparse.Namespace(**vars(values) | extra)
         saved(tree, folder / file)
         return source
 

@@ -113,7 +113,7 @@ def test_fairseqs_last_checkpoint_comes_first(tmp_path):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"normalization_type": "RMSPre"}, {"parallel_attn_mlp": True}, {"attn_scale": 3.0}],
+    [{"normalization_type": "RMSPre"}, {"parallel_attn_mlp": True}, {"attn_scale": "large"}],
     ids=str,
 )
 def test_transformer_lens_settings_that_change_the_arithmetic_are_refused(setting, tmp_path, out):

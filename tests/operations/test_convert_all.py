@@ -66,7 +66,9 @@ def test_an_outdated_folder_is_not_passed_off_as_done(change, run, out):
         shutil.copy(run / "ckpt_1000.pt", run / "ckpt_50.pt")
     if change == "lost file":
         (out / "ckpt_50/model.safetensors").unlink()
-    with pytest.raises(IncompleteRunError, match=r"ckpt_50 holds an earlier.*overwrite=True"):
+    with pytest.raises(
+        IncompleteRunError, match=r"ckpt_50 is not what this command would write.*overwrite=True"
+    ):
         convert(run, out, all=True, **options)
     assert set(statuses(convert(run, out, all=True, overwrite=True, **options)).values()) == {
         "converted"

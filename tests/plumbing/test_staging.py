@@ -125,8 +125,13 @@ def test_an_interrupt_leaves_the_earlier_output(out, monkeypatch):
     monkeypatch.setattr(
         written, "check_folder", lambda *_, **__: signal.raise_signal(signal.SIGINT)
     )
-    with pytest.raises(KeyboardInterrupt):
-        hf_gpt2_port.convert(SOURCE, out, overwrite=True)
+    # A shell starts a job in the background with SIGINT ignored, and Python then leaves it so.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            hf_gpt2_port.convert(SOURCE, out, overwrite=True)
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     assert contents(out.parent) == before
 
 

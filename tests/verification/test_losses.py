@@ -151,11 +151,13 @@ def test_build_nanogpt_even_with_windows_shorter_than_its_context(trained, fault
     state["transformer.wpe.weight"] = torch.cat([own, noise if trained == 32 else own.repeat(3, 1)])
     run = {"model": state, "config": {"n_head": 4}, "step": 5000}
     path = saved(run, tmp_path / "log/model_05000.pt")
-    loss = loss_of(hf_gpt2_port.load(path), cut(drawn(), trained + 1)[:20])[0]
+    loss = loss_of(hf_gpt2_port.load(path, format="build-nanogpt"), cut(drawn(), trained + 1)[:20])[
+        0
+    ]
     saved(run | {"val_loss": loss - fault}, path)
     (tmp_path / "edu_fineweb10B").mkdir()
     np.save(tmp_path / "edu_fineweb10B/edufineweb_val_000000.npy", drawn())
-    report = hf_gpt2_port.inspect(path)
+    report = hf_gpt2_port.inspect(path, format="build-nanogpt")
     assert bool(report.needs) == bool(fault)
     assert ("windows of 32 tokens" in " ".join(report.limits)) == (trained == 32)
 

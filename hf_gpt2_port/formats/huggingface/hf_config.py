@@ -70,7 +70,7 @@ def require_gpt2(source: Source, config: Mapping[str, Any]) -> None:
 def has_own_head(config: Mapping[str, Any]) -> bool:
     """Tell whether the weights must include a head besides the embedding."""
     is_headless = config.get("architectures") == ["GPT2Model"]
-    return config.get("tie_word_embeddings") is False and not is_headless
+    return config.get("tie_word_embeddings") in (False, 0) and not is_headless
 
 
 def record(source: Source, config: Mapping[str, Any], schema: Schema = SCHEMA) -> Record:

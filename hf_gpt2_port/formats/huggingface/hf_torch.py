@@ -1,13 +1,14 @@
 """transformers' PyTorch weights from 2019 on: safetensors, pytorch_model.bin or Lightning's."""
 
+from itertools import chain
 from typing import Any
 
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.containers.state_dicts import ARGUMENTS
+from hf_gpt2_port.containers.wrapped_settings import nested
 from hf_gpt2_port.formats.huggingface import hf_config
 from hf_gpt2_port.formats.huggingface.folder import hf_format
 from hf_gpt2_port.formats.toolkit import Layout, Record, Schema, Source, gpt2_names
-from hf_gpt2_port.formats.toolkit.settings import HEAD_COUNT_NAMES
 
 # TensorFlow's endings, which pytorch-pretrained-bert's loader accepted.
 SHORT_ENDINGS = Layout(
@@ -22,20 +23,15 @@ def _claims(source: Source) -> bool:
 
 
 def _records(source: Source) -> list[Record]:
-    # Lightning saves the user's own arguments, under whatever names they chose.
     keys = {name: key for name, key in hf_config.KEYS.items() if name != "vocab_size"}
-    heads = next((key for key in HEAD_COUNT_NAMES if key in source.entry(ARGUMENTS)), "n_head")
-    lightning = Schema(keys | {"n_head": heads}, is_training=True)
-    return [hf_config.record(source, _config(source)), source.entry_record(ARGUMENTS, lightning)]
+    lightning = source.entry_record(ARGUMENTS, Schema(keys, is_training=True))
+    return [hf_config.record(source, _config(source)), lightning]
 
 
 def _config(source: Source) -> dict[Any, Any]:
-    """Return a GPT2Config that was pickled with the weights, or else config.json."""
-    candidates = [
-        source.module_config(),
-        source.entry("config"),
-        *map(fields, source.entry(ARGUMENTS).values()),
-    ]
+    """Return a GPT2Config that was saved with the weights, at any depth, or else config.json."""
+    saved = (fields(value) for _, key, value in nested(source.state.beside) if key != ARGUMENTS)
+    candidates = chain([source.module_config(), source.entry("config")], saved)
     pickled = (c for c in candidates if {"n_head", "layer_norm_epsilon"} <= c.keys())
     return next(pickled, {}) or hf_config.read_config(source)
 

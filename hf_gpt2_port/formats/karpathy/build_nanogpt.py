@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from hf_gpt2_port.containers.contents import Opaque
 from hf_gpt2_port.formats.karpathy import evidence
 from hf_gpt2_port.formats.toolkit import gpt2_names
 from hf_gpt2_port.formats.toolkit.format import Format, RunFiles, if_rounded_rows
@@ -26,6 +27,12 @@ def _claims(source: Source) -> bool:
     return seen.has_biases and (seen.is_tied or not seen.has_masks) and not seen.has_settings
 
 
+def _read(source: Source) -> Draft:
+    draft, beside = FORMAT.read_tables(source), source.state.beside
+    is_its_own = isinstance(beside.get("config"), Opaque) and beside.keys() >= {"step", "val_loss"}
+    return draft if is_its_own else evidence.asking_if_copied(draft, source, "build-nanogpt")
+
+
 def _training(source: Source, draft: Draft) -> Training:
     training = saved_training(source)
     shards = meanings(VALIDATION_SHARD, [folder.parent for folder in source.folders])
@@ -36,10 +43,11 @@ def _training(source: Source, draft: Draft) -> Training:
     return replace(training, validation=validation)
 
 
-FORMAT = Format(
+FORMAT: Format = Format(
     "build-nanogpt",
     gpt2_names.LINEAR,
     claims=_claims,
+    read=_read,
     records=lambda source: [
         Record(f"config of {source.origin}", evidence.gather(source).config, SCHEMA)
     ],

@@ -9,7 +9,8 @@ from typing import Any
 from hf_gpt2_port.containers.pickles import fields
 from hf_gpt2_port.formats.toolkit import Source, gpt2_names
 from hf_gpt2_port.formats.toolkit.layout import best_fit
-from hf_gpt2_port.model.checkpoint import EMBEDDING, LM_HEAD
+from hf_gpt2_port.formats.toolkit.settings import asking_for_activation
+from hf_gpt2_port.model.checkpoint import EMBEDDING, LM_HEAD, Draft
 from hf_gpt2_port.model.tensors import same_bits
 
 KEYS = {
@@ -43,6 +44,20 @@ class Evidence:
 def has_their_names(source: Source) -> bool:
     """Tell whether the tensors are named and oriented as all three trainers' are."""
     return bool(gpt2_names.is_linear(source.tensors)) and not gpt2_names.is_mlx(source)
+
+
+def asking_if_copied(draft: Draft, source: Source, trainer: str) -> Draft:
+    """Ask for the activation of a file that has a trainer's names, but not its way of saving.
+
+    A whole module shows its activation, and --format is the user's word for the trainer.
+    """
+    if source.state.modules or source.options.get("format"):
+        return draft
+    return asking_for_activation(
+        draft,
+        f"{source.origin} has the tensor names of {trainer}, but {trainer} does not save a file in "
+        "this way. Many people copy those names and change the activation.",
+    )
 
 
 def gather(source: Source) -> Evidence:

@@ -54,7 +54,10 @@ def _claims(source: Source) -> bool:
 
 def _read(source: Source) -> Draft:
     draft = FORMAT.read_tables(source)
-    return draft.with_settings(activation_function="gelu") if source.fits([EARLY]) else draft
+    if source.fits([EARLY]):
+        return draft.with_settings(activation_function="gelu")
+    is_its_own = not source.state.key or evidence.gather(source).model_section  # a bare state dict
+    return draft if is_its_own else evidence.asking_if_copied(draft, source, "minGPT")
 
 
 def _records(source: Source) -> list[Record]:

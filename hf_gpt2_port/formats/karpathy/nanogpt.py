@@ -25,6 +25,8 @@ from hf_gpt2_port.tokenization.characters import OUR_TOKENS
 from hf_gpt2_port.tokenization.saved_data import saved_in_file
 
 SCHEMA = Schema(evidence.KEYS | dict.fromkeys(DROPOUTS, "dropout"), harmless="bias")
+# All but vocab_size, which its first versions did not record.
+RECORDED_SIZES = 4
 DATASET = "exported"
 LOSS = "best_val_loss"
 # train.py's defaults. On resuming, these replace its own, except for the scheduled learning rate.
@@ -50,6 +52,8 @@ def _read(source: Source) -> Draft:
         raise CheckpointError(
             f"{source.origin} says bias=True, but has no biases. Use a complete checkpoint."
         )
+    if SCHEMA.sizes_in(seen.model_args) < RECORDED_SIZES:
+        draft = evidence.asking_if_copied(draft, source, "nanoGPT")
     # The bias argument came in January 2023, the erf GELU in May, and torch 2.1 in October.
     if arguments and "bias" not in arguments and seen.has_biases:
         return draft.with_settings(activation_function="gelu_new")

@@ -57,6 +57,12 @@ SCHEMA = Schema(
     fixed=GPT2_ARGUMENTS,
     is_training=True,
 )
+ACTIVATIONS = {
+    "openai_gelu": "gelu_new",
+    "onnx_safe": "gelu",
+    "squared_relu": "relu2",
+    "bias_gelu_fusion": "gelu_new",
+}
 OTHER_SPELLINGS = {
     ".layernorm_qkv.": "a Megatron-LM checkpoint with Transformer Engine's whole layers",
     "model0.": "a Megatron-LM checkpoint with an interleaved pipeline",
@@ -85,11 +91,18 @@ def _read(source: Source) -> Draft:
     needs_head = bool(args.get("untie_embeddings_and_output_weights"))
     draft = import_tensors(source.origin, tensors, LAYOUTS, needs_head).noting("steps", *steps)
     if "openai_gelu" in args:  # before that argument, the tanh form was the only one
-        # Megatron Core keeps the argument, and ignores it.
-        is_tanh = args.get("bias_gelu_fusion") or (args["openai_gelu"] and not _is_core(source))
-        other = "relu2" if args.get("squared_relu") else "gelu"
-        draft = with_activation(draft, where, "gelu_new" if is_tanh else other)
+        draft = with_activation(draft, where, _activation(source, args))
     return draft
+
+
+def _activation(source: Source, args: dict[Any, Any]) -> str:
+    """Follow the order in which Megatron's MLP looks at its switches."""
+    order = ["openai_gelu", "onnx_safe", "squared_relu", "bias_gelu_fusion"]
+    if _is_core(source):  # it keeps the first two, and ignores them
+        order = order[2:]
+    elif "squared_relu" not in args:  # until that came in 2023, the fused kernel went first
+        order = [order[-1], *order[:2]]
+    return next((ACTIVATIONS[switch] for switch in order if args.get(switch)), "gelu")
 
 
 def _records(source: Source) -> list[Record]:

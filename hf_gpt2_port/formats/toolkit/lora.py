@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from hf_gpt2_port.errors import MERGE_IT, CheckpointError, UsageError, grouped
+from hf_gpt2_port.errors import MERGE_IT, CheckpointError, grouped
 from hf_gpt2_port.formats.toolkit import gpt2_names
 from hf_gpt2_port.formats.toolkit.format import Format
 from hf_gpt2_port.formats.toolkit.layout import TRANSPOSE
@@ -95,14 +95,10 @@ def _at_recorded_scales(
     given: float | None,
 ) -> Draft:
     groups: dict[float, dict[str, Factors]] = {}
-    for key, factors in layers.items():
-        scale = config.scale(key.removesuffix(".weight"), factors.up.shape[1])
-        groups.setdefault(scale, {})[key] = factors
+    ranks = {key.removesuffix(".weight"): factors.up.shape[1] for key, factors in layers.items()}
+    for name, scale in config.scales(ranks, given).items():
+        groups.setdefault(scale, {})[f"{name}.weight"] = layers[f"{name}.weight"]
     for scale, group in groups.items():
-        if given not in (None, scale):
-            raise UsageError(
-                f"--lora-scale is {given:g}, but {config.where} records {scale:g}. Leave it out."
-            )
         draft = with_lora(draft, _updates(draft, config.where, group, places), scale)
     return replace(draft, lora_scale=min(groups) if len(groups) == 1 else None)
 

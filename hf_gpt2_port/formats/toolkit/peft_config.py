@@ -3,11 +3,19 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from hf_gpt2_port.containers.pickles import fields
-from hf_gpt2_port.errors import MERGE_IT, CheckpointError, some, unsupported
+from hf_gpt2_port.errors import (
+    MERGE_IT,
+    CheckpointError,
+    MissingSettingError,
+    UsageError,
+    some,
+    unsupported,
+)
 from hf_gpt2_port.formats.toolkit.settings import as_number, malformed, shown, whole_number
 from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.hf_folder.names import ADAPTER_CONFIG
@@ -42,23 +50,37 @@ class PeftConfig:
     where: object
     values: Mapping[str, Any]
 
-    def scale(self, layer: str, rank: int) -> float:
-        """Return the factor on a layer's update, if its tensors have the recorded rank."""
-        recorded = whole_number(self.where, "r", self._for(layer, "rank_pattern", "r"))
-        if recorded != rank:
+    def scales(self, ranks: Mapping[str, int], given: float | None) -> dict[str, float]:
+        """Return the factor on each layer's update, if its tensors have the recorded rank.
+
+        Up to 0.13, peft looked up a layer's rank and its alpha under the same pattern. Where that
+        matters and the version is not recorded, the `given` scale must tell.
+        """
+        version = str(self.values.get("peft_version") or "")
+        eras = [bool(re.match(r"0\.(\d|1[0-3])\.", version))] if version else [False, True]
+        fitting = [old for old in eras if not self._misfit(ranks, old)]
+        if not fitting:
             raise CheckpointError(
-                f"{self.where} gives {layer} the rank {recorded}, but its tensors have {rank}.",
-                "Check that both come from the same training run.",
+                self._misfit(ranks, eras[0]), "Check that both come from the same training run."
             )
-        alpha, rooted = (
-            self._for(layer, "alpha_pattern", "lora_alpha"),
-            self.values.get("use_rslora"),
+        ways = [{name: self._scale(name, r, old) for name, r in ranks.items()} for old in fitting]
+        layer = next((name for name in ranks if ways[0][name] != ways[-1][name]), None)
+        if layer is None:
+            if others := set(ways[0].values()) - {given} if given is not None else None:
+                raise UsageError(
+                    f"--lora-scale is {given:g}, but {self.where} records {min(others):g}. "
+                    "Leave it out."
+                )
+            return ways[0]
+        if chosen := [way for way in ways if math.isclose(way[layer], given or 0, rel_tol=1e-5)]:
+            return chosen[0]
+        raise MissingSettingError(
+            f"{self.where} does not record its version of peft, and the versions read its "
+            f"rank_pattern and alpha_pattern differently. If it was trained with 0.14 or later, "
+            f"{layer} has the scale {ways[0][layer]:g}. With an earlier one, it has "
+            f"{ways[1][layer]:g}.",
+            "Pass the right one as --lora-scale. The other layers then follow the same version.",
         )
-        if not math.isfinite(as_number(alpha)):
-            raise malformed(self.where, "lora_alpha", alpha, "a number")
-        if rooted not in (None, True, False):
-            raise malformed(self.where, "use_rslora", rooted, "true or false")
-        return as_number(alpha) / (math.sqrt(rank) if rooted else rank)
 
     def is_own_copy(self, key: str) -> bool:
         """Tell whether a tensor was trained as a copy, and so no longer shares a tied weight."""
@@ -76,24 +98,45 @@ class PeftConfig:
         limited = (self.values.get(key) for key in ("layers_to_transform", "exclude_modules"))
         return is_plain and all(value in (None, []) for value in limited)
 
-    def _for(self, layer: str, patterns: str, default: str) -> Any:
+    def _misfit(self, ranks: Mapping[str, int], is_old: bool) -> str:
+        """Describe the first layer whose tensors have another rank than the recorded one."""
+        for layer, rank in ranks.items():
+            recorded = whole_number(self.where, "r", self._for(layer, "rank_pattern", "r", is_old))
+            if recorded != rank:
+                return (
+                    f"{self.where} gives {layer} the rank {recorded}, but its tensors have {rank}."
+                )
+        return ""
+
+    def _scale(self, layer: str, rank: int, is_old: bool) -> float:
+        alpha = self._for(layer, "alpha_pattern", "lora_alpha", is_old)
+        rooted = self.values.get("use_rslora")
+        if not math.isfinite(as_number(alpha)):
+            raise malformed(self.where, "lora_alpha", alpha, "a number")
+        if rooted not in (None, True, False):
+            raise malformed(self.where, "use_rslora", rooted, "true or false")
+        return as_number(alpha) / (math.sqrt(rank) if rooted else rank)
+
+    def _for(self, layer: str, setting: str, default: str, is_old: bool) -> Any:
+        """Return a layer's value, from the first pattern that matches its name."""
         name = layer.partition(PREFIX)[2] or layer
-        for pattern, value in fields(self.values.get(patterns)).items():
-            repeats = len(re.findall(r"[*+?(]", pattern))
-            try:
-                if (
-                    len(pattern) > LONGEST_PATTERN
-                    or repeats > MOST_REPEATS
-                    or re.search(r"\{|\)[*+]", pattern)
-                ):
-                    raise re.error("too complex")
-                if re.match(rf"(.*\.)?({pattern})$", name):
-                    return value
-            except re.error:
-                raise malformed(
-                    self.where, patterns, pattern, "the end of a module's name"
-                ) from None
-        return self.values.get(default)
+        searched = ("rank_pattern", "alpha_pattern") if is_old else (setting,)
+        start = r".*\." if is_old else r"(.*\.)?"
+        keys = (
+            pattern
+            for each in searched
+            for pattern in fields(self.values.get(each))
+            if re.match(rf"{start}({self._checked(each, pattern)})$", name)
+        )
+        return fields(self.values.get(setting)).get(next(keys, name), self.values.get(default))
+
+    def _checked(self, setting: str, pattern: str) -> str:
+        is_short = len(pattern) <= LONGEST_PATTERN
+        is_simple = is_short and len(re.findall(r"[*+?(]", pattern)) <= MOST_REPEATS
+        with suppress(re.error):
+            if is_simple and not re.search(r"\{|\)[*+]", pattern) and re.compile(f".({pattern})"):
+                return pattern
+        raise malformed(self.where, setting, pattern, "the end of a module's name")
 
 
 def read_peft_config(source: Source) -> PeftConfig | None:

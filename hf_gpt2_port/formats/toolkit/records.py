@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from hf_gpt2_port.errors import RUN_IT, not_gpt2, some
@@ -13,10 +13,14 @@ from hf_gpt2_port.formats.toolkit.settings import (
     named_activation,
     shown,
     with_activation,
+    with_head_count,
 )
+from hf_gpt2_port.live.script.names import is_head_count
 from hf_gpt2_port.model.checkpoint import Checkpoint, Draft
 
 SIZES = ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head")
+WIDTH = re.compile(r"n_embe?d|d_model|hidden_size|emb(ed(ding)?)?_(dim|size)")
+DEPTH = re.compile(r"(n|num)_(hidden_)?layers?")
 
 
 @dataclass(frozen=True)
@@ -75,16 +79,37 @@ def require_stock(records: Sequence[Record], ignored: Collection[str]) -> None:
                 raise not_gpt2(record.where, f"{key}={shown(value)}")
 
 
-def honour(draft: Draft, record: Record) -> Draft:
-    """Apply the declared settings, and an activation or epsilon that a fork added to its own."""
-    values = {**record.values, **record.effective}
-    draft = apply_recorded(draft, record.where, values, **record.schema.honoured)
+def honour(draft: Draft, record: Record, ignored: Collection[str] = ()) -> Draft:
+    """Apply the declared settings, and an activation or epsilon that a fork added to its own.
+
+    A size that is `ignored` is not compared with the tensors.
+    """
+    values, sizes = {**record.values, **record.effective}, asdict(draft.sizes)
+    keys = {n: k for n, k in record.schema.honoured.items() if not (n in sizes and k in ignored)}
+    draft = apply_recorded(draft, record.where, values, **keys)
     for key, value in () if record.schema.is_training else record.undeclared():
         if EPSILON.fullmatch(words(key)):
             draft = apply_recorded(draft, record.where, values, layer_norm_epsilon=key)
         elif ACTIVATION.fullmatch(words(key)):
             draft = _with_forks_activation(draft, record.where, key, value)
     return draft
+
+
+def with_head_count_of_training(
+    draft: Draft, records: Sequence[Record], ignored: Collection[str]
+) -> Draft:
+    """Take the head count from the settings of training, if nothing else gives it and they agree.
+
+    Settings with another width or depth than the tensors' are stale, or are another model's.
+    """
+    sizes, claims = draft.sizes, dict[int, str]()
+    for record in () if draft.n_head else records:
+        numbers = {key: n for key, n in record.undeclared() if type(n) is int and n > 0}
+        widths, depths = ({n for k, n in numbers.items() if p.fullmatch(k)} for p in (WIDTH, DEPTH))
+        if widths <= {sizes.n_embd} and depths <= {sizes.n_layer}:
+            named = ((k, n) for k, n in numbers.items() if is_head_count(k) and k not in ignored)
+            claims |= {n: f"{record.where} says {key}={n}" for key, n in named}
+    return with_head_count(draft, *claims.popitem()) if len(claims) == 1 else draft
 
 
 def asking_about_the_rest(

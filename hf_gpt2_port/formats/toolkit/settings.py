@@ -10,6 +10,7 @@ from hf_gpt2_port.containers.contents import Opaque
 from hf_gpt2_port.errors import RUN_IT, CheckpointError
 from hf_gpt2_port.model.activations import ACTIVATIONS, activation_called, canonical
 from hf_gpt2_port.model.checkpoint import Draft
+from hf_gpt2_port.options import ReadOptions, texts
 
 HEAD_COUNT_NAMES = ("n_head", "n_heads", "num_heads", "num_attention_heads")
 
@@ -29,9 +30,9 @@ def apply_recorded(draft: Draft, where: object, values: Mapping[Any, Any], **key
         elif name == "activation_function":
             draft = with_activation(draft, where, value)
         elif name.startswith("scale_"):
-            if not isinstance(value, bool):
+            if not (isinstance(value, int | float) and value in (0, 1)):
                 raise malformed(where, key, value, "true or false")
-            draft = draft.with_settings(**{name: value})
+            draft = draft.with_settings(**{name: bool(value)})
         else:
             draft = draft.with_settings(**{name: _fraction(where, key, value)})
     return draft
@@ -43,7 +44,8 @@ def require_size(draft: Draft, where: object, key: str, value: Any, actual: int)
     if value is not None and whole_number(where, key, value) not in (0, actual):
         raise CheckpointError(
             f"{where} says {key}={value}, but the tensors in {draft.origin} have {actual}. "
-            "Check that both come from the same training run."
+            f"Check that both come from the same training run. If they do, and only {key} is out "
+            f"of date, pass --ignore-setting {key}."
         )
 
 
@@ -81,6 +83,16 @@ def asking_for_activation(draft: Draft, reason: str) -> Draft:
         f"{reason} {RUN_IT}\n  Or pass --activation with the one in its code: gelu_new (the tanh "
         "GELU), gelu (the erf GELU of nn.GELU()), relu, relu2, silu, quick_gelu, ...",
     )
+
+
+def asking_unless_ignored(
+    draft: Draft, options: ReadOptions, key: str, finding: str, usual: str
+) -> Draft:
+    """Ask about a setting that is not recorded. --ignore-setting is the word that it is `usual`."""
+    if key in texts(options.get("ignore_setting")):
+        return draft.noting("assumptions", f"by --ignore-setting, {usual}")
+    question = f"{finding} {RUN_IT}\n  Only if you know that {usual}, pass --ignore-setting {key}."
+    return draft.asking("--ignore-setting", question)
 
 
 def named_activation(value: object) -> str | None:

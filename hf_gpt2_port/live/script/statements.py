@@ -9,6 +9,7 @@ from importlib.util import decode_source
 from itertools import pairwise
 from pathlib import Path
 
+from hf_gpt2_port.containers.contents import expect
 from hf_gpt2_port.containers.source_files import SourceFiles
 from hf_gpt2_port.errors import UsageError, parsing
 from hf_gpt2_port.live.script.journal import Journal
@@ -83,13 +84,18 @@ def by_counts(parts: list[Part]) -> list[Part]:
     return [*imports, *counted]
 
 
+def _text_of(source: object) -> str:
+    lines = source if isinstance(source, list) else [source]
+    return "".join(expect(line, str) for line in lines)
+
+
 def _cells(path: Path, files: SourceFiles, journal: Journal) -> list[Part]:
     notebook, parts = files.json(path), []
     with parsing(path, "a Jupyter notebook"):
         cells = [
-            (f"{path}, cell {number}", "".join(cell["source"]), cell.get("execution_count"))
-            for number, cell in enumerate(notebook["cells"], 1)
-            if cell["cell_type"] == "code"
+            (f"{path}, cell {number}", _text_of(cell["source"]), cell.get("execution_count"))
+            for number, cell in enumerate(expect(notebook["cells"], list), 1)
+            if expect(cell, dict)["cell_type"] == "code"
         ]
     for name, code, count in cells:
         try:

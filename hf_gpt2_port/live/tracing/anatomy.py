@@ -10,9 +10,10 @@ from hf_gpt2_port.live.tracing.attention import Heads, find_products, read_heads
 from hf_gpt2_port.live.tracing.graph import Node, Port, Stretch, between, close, common_dominator
 from hf_gpt2_port.live.tracing.mlp import Mlp, read_mlp
 from hf_gpt2_port.live.tracing.norms import NO_NORM, Norm, is_norm, read_norm
+from hf_gpt2_port.live.tracing.ordinary_use import require_ordinary
 from hf_gpt2_port.live.tracing.refusals import Refusals, seen
 from hf_gpt2_port.live.tracing.stream import EXTRA_PATHS, Step, Stream, find_stream, only_shifts
-from hf_gpt2_port.live.tracing.trace import Trace, require_causal, require_repeatable
+from hf_gpt2_port.live.tracing.trace import Trace
 
 SCALE_SETTINGS = ("scale_attn_weights", "scale_attn_by_inverse_layer_idx")
 SCALES = ((True, False), (True, True), (False, False), (False, True))
@@ -98,7 +99,7 @@ class Anatomy:
 
 def dissect(trace: Trace) -> Anatomy:
     """Identify the attention, the stream, the norms and the activations."""
-    require_repeatable(trace)  # first, since dropout would pass for a mask
+    require_ordinary(trace)
     refusals, heads, branches = Refusals(), dict[Node, Heads](), []
     with refusals.gathering():
         for products in find_products(trace):
@@ -106,8 +107,6 @@ def dissect(trace: Trace) -> Anatomy:
                 _require_layer_norm_before(trace, products.scores)
             with refusals.gathering():
                 heads[products.mix] = read_heads(trace, products)
-        if not refusals:
-            require_causal(trace)
     with refusals.gathering():
         stream = find_stream(trace)
         for step in stream.branches:

@@ -22,6 +22,7 @@ from hf_gpt2_port.live.tracing.graph import Node
 
 aten = torch.ops.aten
 COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le")
+TESTS_FOR_ZERO = ("logical_not", "logical_and", "logical_or", "sign", "nonzero", "count_nonzero")
 # A tensor's shape, strides and offset in its storage.
 Geometry = tuple[torch.Size, tuple[int, ...], int]
 
@@ -105,8 +106,8 @@ class Recorder(InPrecision):
         name, tensors = operation.overloadpacket.__name__, _tensors(args)
         if not operation.is_view:
             self.read |= {t.untyped_storage() for t in tensors} & self._runner.storages
-        if name in COMPARISONS and self._are_ids(args[0]) and torch.as_tensor(args[1]).numel() == 1:
-            self.comparisons.append(lambda ids: operation.overloadpacket(ids, float(args[1])))
+        if comparison := self._as_comparison(operation, args, result):
+            self.comparisons.append(comparison)
         elif name == "_to_copy" and result.is_floating_point() and self._are_one_hot(args[0]):
             self._add_lookup(result, None)
         elif name in ("embedding", "index", "index_select") and result.is_floating_point():
@@ -116,7 +117,24 @@ class Recorder(InPrecision):
                     result, args[0].movedim(len(args[1]) - 1 if axis is None else axis, 0)
                 )
 
-    def _are_ids(self, tensor: Tensor) -> bool:
+    def _as_comparison(
+        self, operation: Operation, args: Any, result: Any
+    ) -> Callable[[Tensor], Tensor] | None:
+        """Return the test that an operation makes of the ids, if it makes one."""
+        name = operation.overloadpacket.__name__
+        is_for_zero = name in TESTS_FOR_ZERO or (name == "_to_copy" and result.dtype == torch.bool)
+        if not (is_for_zero or name in (*COMPARISONS, "isin")) or not self._are_ids(args[0]):
+            return None
+        if is_for_zero:
+            return lambda ids: ids == 0
+        if name == "isin":
+            return lambda ids: torch.isin(ids, args[1])
+        is_scalar = torch.as_tensor(args[1]).numel() == 1
+        return (lambda ids: operation.overloadpacket(ids, float(args[1]))) if is_scalar else None
+
+    def _are_ids(self, tensor: Any) -> bool:
+        if not isinstance(tensor, Tensor):
+            return False
         return not tensor.is_floating_point() and tensor.flatten().tolist() == self.ids.tolist()
 
     def _are_one_hot(self, tensor: Tensor) -> bool:

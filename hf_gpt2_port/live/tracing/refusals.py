@@ -36,9 +36,6 @@ class Refusals:
     def __init__(self) -> None:
         self._errors: list[NotGpt2Error] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._errors)
-
     @contextmanager
     def gathering(self) -> Iterator[None]:
         """Keep a refusal that the block raises, and go on."""

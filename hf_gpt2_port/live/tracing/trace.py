@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from hf_gpt2_port.errors import UsageError
-from hf_gpt2_port.live.calls import with_required_arguments
+from hf_gpt2_port.live.calls import with_required_arguments, with_targets
 from hf_gpt2_port.live.precision import InPrecision
 from hf_gpt2_port.live.running import Call, RunError, Runner
 from hf_gpt2_port.live.tracing.graph import Node, Port, between, close
 from hf_gpt2_port.live.tracing.recorder import Lookup, Recorder
-from hf_gpt2_port.live.tracing.refusals import A_BUG, seen
+from hf_gpt2_port.live.tracing.refusals import seen
 
 # A length that divides none of the module's sizes shows which axis holds the positions.
 SHORT_LENGTHS = (7, 5, 11, 13, 17, 19, 3)
@@ -37,6 +37,8 @@ class Trace:
     # The ids that the module tests for, as for a padding mask. Inputs avoid them.
     special_ids: list[int]
     notes: tuple[str, ...] = ()
+    # The call with targets, if this one returns only the last position, as nanoGPT's does.
+    with_every_position: "Trace | None" = None
 
     @property
     def length(self) -> int:
@@ -110,40 +112,19 @@ def trace_module(module: nn.Module, call: Call | None) -> Trace:
     raise errors[0]
 
 
-def require_repeatable(trace: Trace) -> None:
-    """Refuse a module whose outputs are not finite, or differ from one run to the next."""
-    if not trace.result.isfinite().all():
-        raise seen("outputs that are NaN or infinite", advice="Check its masks and its weights.")
-    if trace.recorder.dropout_places or not close(trace.run(trace.recorder.ids), trace.result):
-        raise seen(
-            "random results in evaluation mode",
-            next(iter(trace.recorder.dropout_places), ""),
-            "Make its dropout depend on self.training, as nn.Dropout does. The weights can stay.",
-        )
-
-
-def require_causal(trace: Trace) -> None:
-    """Refuse a module in which the last token changes an earlier output, by whatever way."""
-    ids, others = trace.recorder.ids, trace.random_ids(64, seed=1)
-    changed = torch.cat([ids[:-1], others[others != ids[-1]][:1]])
-    if trace.output.length > 1 and not close(trace.run(changed)[:-1], trace.result[:-1]):
-        raise seen("outputs that are not causal: the last token changes earlier ones", advice=A_BUG)
-
-
 def _as_in_training(trace: Trace) -> Trace:
-    """Prefer the logits that were trained, where a fork has left out a factor for sampling.
-
-    nanoGPT has two ways to its logits: all of them given targets, and otherwise only the last.
-    """
-    if trace.output.length > 1:
+    """Prefer the logits that were trained, where a module computes others when given targets."""
+    if trace.runner.call is with_required_arguments:
         return trace
-    runner = replace(trace.runner, call=lambda module, ids: module(ids, targets=ids))
+    runner = replace(trace.runner, call=with_targets(trace.runner.call, trace.runner.module))
     try:
         training = _recorded(runner, trace.recorder, trace.length)
     except UsageError:
         return trace
-    if training.output.width != trace.output.width or close(training.result[-1:], trace.result):
+    if (training.output.length, training.output.width) != (trace.length, trace.output.width):
         return trace
+    if close(training.result[-trace.output.length :], trace.result):
+        return replace(trace, with_every_position=training if trace.output.length == 1 else None)
     note = (
         "the module computes other logits for sampling than it does given targets, as in training; "
         "these are the trained ones, and call=lambda module, ids: module(ids) takes the others"
