@@ -59,7 +59,7 @@ class PortError(Exception):
 
 
 def _restored(kind: type[PortError], message: str) -> PortError:
-    error = kind.__new__(kind)
+    error = Exception.__new__(kind)
     error.args = (message,)
     return error
 

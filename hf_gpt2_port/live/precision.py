@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
+from hf_gpt2_port.live.blame import is_our_mistake
 from hf_gpt2_port.model.reference import CPU, project
 from hf_gpt2_port.model.tensors import LazyTensor
 from hf_gpt2_port.plumbing.products import product
@@ -121,11 +122,19 @@ class InPrecision(TorchDispatchMode):
         self._protected, self.precision = protected, precision
         self._widened = partial(widened, precision=precision)
         self._copies: dict[UntypedStorage, Tensor] = {}
+        # It is kept, since an operator such as + replaces a TypeError with one of its own.
+        self.mistake: Exception | None = None
 
     def __torch_dispatch__(
         self, func: Operation, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._dispatch(func, args, kwargs or {})
+        except Exception as error:
+            self.mistake = self.mistake or (error if is_our_mistake(error) else None)
+            raise
+
+    def _dispatch(self, func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         with self:  # under inference_mode, calls such as linear arrive whole
             parts = passed_on(func.decompose, args, kwargs)
         if parts is not NotImplemented:

@@ -66,8 +66,8 @@ class Runner:
                 self.module.eval()  # in here, since some merge their adapters when told so
                 return list(_tensors_in(self.call(self.module, torch.atleast_2d(ids).clone())))
         except Exception as error:
-            if is_our_mistake(error):
-                raise
+            if mode.mistake or is_our_mistake(error):
+                raise mode.mistake or error from None
             raise RunError(
                 f"The module could not be run on {len(ids)} ids, in float64: {described(error)}.",
                 "If its forward needs more than the ids, convert it in Python with "

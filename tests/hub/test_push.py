@@ -9,6 +9,7 @@ import hf_gpt2_port
 from hf_gpt2_port import PortError
 from hf_gpt2_port.plumbing.spelling import keeping_flags
 from tests.support.cases import CASES, TOLERANCE, contents, edit_json, refusal
+from tests.support.models import needs_recent_libraries
 from tests.support.server import DROP
 
 CASE, REPO = CASES["hf-flax"], "account/model"
@@ -22,6 +23,7 @@ STEPS = [
     "large/",
     "commit/",
 ]
+RETRIED = ("preupload", "objects/batch", "large/")  # the steps that carry the files
 
 
 @pytest.fixture(scope="module")
@@ -96,16 +98,18 @@ def test_a_branch_or_a_pull_request_leaves_main_alone(options, branch, hub, conv
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("fault", [401, 403, 429, 500, 503, DROP])
 @pytest.mark.parametrize("times", [1, 50])
-def test_trouble_ends_in_success_or_a_clear_message(step, fault, times, hub, converted, capfd):
+@needs_recent_libraries
+def test_trouble_is_retried_or_ends_in_a_clear_message(step, fault, times, hub, converted, capfd):
     hub.fail(step, fault, times)
-    try:
+    if step in RETRIED and fault not in (401, 403) and times == 1:
         hf_gpt2_port.push(converted, REPO)
-    except hf_gpt2_port.NetworkError as error:
-        assert ("connection" if fault == DROP else str(fault)) in str(error)
-        assert hub.token not in str(error) and "\n" not in str(error)
-        assert REPO not in hub.repos or not uploaded(hub)
-    else:
         assert uploaded(hub) == contents(converted)
+    else:
+        with pytest.raises(hf_gpt2_port.NetworkError) as caught:
+            hf_gpt2_port.push(converted, REPO)
+        assert ("connection" if fault == DROP else str(fault)) in str(caught.value)
+        assert hub.token not in str(caught.value) and "\n" not in str(caught.value)
+        assert REPO not in hub.repos or not uploaded(hub)
     assert capfd.readouterr() == ("", "")
 
 

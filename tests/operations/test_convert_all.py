@@ -3,11 +3,15 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import hf_gpt2_port
 from hf_gpt2_port import IncompleteRunError, OutputError, UsageError, convert
 from hf_gpt2_port.cli import main
-from tests.support.cases import CASES, contents
+from hf_gpt2_port.operations import recipe
+from hf_gpt2_port.options import ConvertOptions
+from tests.support import scripts
+from tests.support.cases import CASES, ROOT, contents
 from tests.support.runs import CHARACTER_CASE, copies, drawn, numbered_run
 
 
@@ -132,3 +136,79 @@ def test_what_all_cannot_take(run, out):
     convert(run / "ckpt_50.pt", out)
     with pytest.raises(OutputError, match="no place for subfolders"):
         convert(run, out, all=True)
+
+
+def changing_options(folder):
+    """For each way to ask for another folder: the options before, and after."""
+    (folder / "card.md").write_text("# One")
+    (folder / "other.md").write_text("# Two")
+    return {
+        "dtype left out": ({"dtype": "float16"}, {}),
+        "padding": ({}, {"pad_vocab": 128}),
+        "tokenizer": ({}, {"tokenizer": False}),
+        "activation": ({}, {"activation": "gelu_new"}),
+        "card": ({"card": folder / "card.md"}, {"card": folder / "other.md"}),
+        "licence": ({}, {"license": "mit"}),
+        "shards": ({}, {"max_shard_size": "20KB"}),
+    }
+
+
+def is_kept(source, out, **options):
+    try:
+        result = convert(source, out, all=True, **options)
+    except IncompleteRunError as error:
+        assert "is not what this command would write" in str(error)
+        return False
+    return set(statuses(result).values()) == {"kept"}
+
+
+def test_a_folder_is_kept_only_under_the_options_that_shaped_it(tmp_path):
+    run = numbered_run(tmp_path / "checkout", [50])
+    for name, (before, after) in changing_options(tmp_path).items():
+        convert(run, tmp_path / name, all=True, **before)
+        assert is_kept(run, tmp_path / name, **before, n_head=4, ignore_setting="x", prompt="a")
+        assert not is_kept(run, tmp_path / name, **after), name
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_folder_with_a_truncated_file_is_not_kept(file, tmp_path, out):
+    run = numbered_run(tmp_path / "checkout", [50])
+    convert(run, out, all=True)
+    (path := out / "ckpt_50" / file).write_bytes(path.read_bytes()[:-9])
+    assert not is_kept(run, out)
+
+
+def test_another_adapter_scale_or_tokenizer_is_another_folder(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/reported/peft-patterns-of-2024/input", tmp_path / "in")
+    table, base, out = tmp_path / "chars.json", folder / "base", tmp_path / "out"
+    table.write_text(json.dumps([chr(48 + n) for n in range(40)]))
+    options = {"adapter": folder / "adapter", "lora_scale": 4, "tokenizer": table}
+    convert(base, out, all=True, **options)
+    assert is_kept(base, out, **options)
+    assert not is_kept(base, out, **options | {"lora_scale": 16})
+    assert not is_kept(base, out, adapter=False, tokenizer=table)
+    weights = load_file(path := folder / "adapter/adapter_model.safetensors")
+    save_file({key: -tensor for key, tensor in weights.items()}, path)
+    assert not is_kept(base, out, **options)
+    convert(base, out, all=True, overwrite=True, **options)
+    table.write_text(json.dumps([chr(49 + n) for n in range(40)]))
+    assert not is_kept(base, out, **options)
+
+
+def test_a_change_in_a_file_that_the_script_imports_is_another_folder(tmp_path, out, monkeypatch):
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    scripts.trained_model()
+    scaled = scripts.MODEL.replace("self.tokens(ids)", "FACTOR * self.tokens(ids)")
+    parts = scripts.SETTINGS, scripts.FOUR, "from factor import FACTOR", scaled, scripts.TRAINING
+    given = scripts.script(*parts)
+    scripts.script("FACTOR = 2", name="factor.py")
+    convert(".", out, all=True, model=given)
+    assert is_kept(".", out, model=given)
+    scripts.script("FACTOR = 3", name="factor.py")
+    assert not is_kept(".", out, model=given)
+
+
+def test_the_options_that_a_recipe_leaves_out_are_declared_ones():
+    left_out = recipe.LEAVE_THE_MODEL_ALONE | recipe.SHOWN_BY_THE_DRAFT
+    assert left_out < ConvertOptions.__annotations__.keys()
