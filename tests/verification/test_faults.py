@@ -2,17 +2,26 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 import hf_gpt2_port
 from hf_gpt2_port import VerificationError
 from hf_gpt2_port.hf_folder import saving
 from hf_gpt2_port.hf_folder.configs import model_entries
 from hf_gpt2_port.model import reference
+from hf_gpt2_port.model.checkpoint import Checkpoint, Draft
+from hf_gpt2_port.model.tensors import LazyTensor
+from hf_gpt2_port.model.vocabulary import Example, replace_stage
+from hf_gpt2_port.tokenization.characters import character_table
+from hf_gpt2_port.verification.exported import require_same
+from hf_gpt2_port.verification.tokenizer import DECOMPOSED, compare_tokenizer
 from tests.support.cases import CASES, edit_json, refusal
+from tests.support.hand_written import HandWritten
 from tests.support.models import bare_state, gpt2
 
 PROJECTED = CASES["transformer-lm-projected"]  # padded, with an untied head and a tokenizer
@@ -204,3 +213,99 @@ def test_any_setting_that_we_write_is_compared(converted, monkeypatch):
     assert "reorder_and_upcast_attn is False in config.json" in problems(
         PROJECTED.source, converted
     )
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"layer_norm_epsilon": 1.0001e-5},
+        {"add_cross_attention": True},
+        {"quantization_config": {"bits": 4}},
+        {"transformers_weights": "other.safetensors"},
+    ],
+    ids=str,
+)
+def test_a_setting_whose_effect_no_output_would_show(setting, converted, out):
+    edit_json(shutil.copytree(converted, out) / "config.json", **setting)
+    assert next(iter(setting)) in problems(PROJECTED.source, out)
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_tied_head_that_is_saved_twice_must_be_the_embedding(factor, out):
+    source = CASES["nanogpt-bias"].source
+    hf_gpt2_port.convert(source, out)
+    edit_weights(lambda w: w.update({"lm_head.weight": factor * w["transformer.wte.weight"]}))(out)
+    if factor == 1:
+        assert hf_gpt2_port.verify(source, out).model["tied"]
+    else:
+        assert "lm_head.weight has other values" in problems(source, out)
+
+
+def test_a_tokenizer_with_more_tokens_than_rows(converted, out):
+    tokenizer = AutoTokenizer.from_pretrained(shutil.copytree(converted, out))
+    tokenizer.add_tokens(["<one more>"])
+    tokenizer.save_pretrained(out)
+    assert "1,001 tokens for 1,000 rows" in problems(PROJECTED.source, out)
+
+
+def test_verify_tries_every_token(tmp_path, out):
+    characters = [chr(0x4E00 + number) for number in range(3000)]
+    state = gpt2(vocab_size=3000).state_dict()
+    hf_gpt2_port.convert(state, out, n_head=4, tokenizer=characters, end_token=False)
+    spec = json.loads((out / "tokenizer.json").read_text(encoding="utf-8"))
+    spec["model"]["vocab"] |= {characters[1001]: 1003, characters[1003]: 1001}
+    (out / "tokenizer.json").write_text(json.dumps(spec))
+    assert "not the checkpoint's" in problems(state, out, n_head=4, tokenizer=characters)
+
+
+def test_a_tokenizer_that_differs_only_on_decomposed_text(out, monkeypatch):
+    def only_there(vocabulary, tokenizer, examples, length):
+        return ["it differs"] * any(each.text == DECOMPOSED[0] for each in examples)
+
+    hf_gpt2_port.convert(PROJECTED.source, out, pad_vocab=False)
+    monkeypatch.setattr("hf_gpt2_port.verification.folder.compare_tokenizer", only_there)
+    assert "on decomposed text" in str(hf_gpt2_port.verify(PROJECTED.source, out).limits)
+    assert "it differs" in refusal(PROJECTED.source, out, pad_vocab=False, overwrite=True)
+
+
+def test_the_same_tokens_in_another_order_are_no_tie_outside_a_unigram_model():
+    vocabulary = character_table("a table", {"a": 0, "b": 1}, where="a table")
+    vocabulary = replace(vocabulary, spec={**vocabulary.spec, "decoder": replace_stage("b", "a")})
+    swapped = Example("ab", [0, 1], None)
+    assert compare_tokenizer(vocabulary, lambda *_, **__: {"input_ids": [1, 0]}, [swapped], None)
+
+
+def test_a_folder_that_decodes_otherwise_than_the_users_code(out, monkeypatch):
+    own, save = HandWritten(), saving.save_folder
+
+    def save_without_decoder(checkpoint, folder, size):
+        save(checkpoint, folder, size)
+        edit_json(folder / "tokenizer.json", decoder=None)
+
+    monkeypatch.setattr(saving, "save_folder", save_without_decoder)
+    assert "the tokenizer decodes" in refusal(gpt2(vocab_size=len(own)), out, tokenizer=own)
+
+
+def test_padding_that_takes_a_little_probability(converted, out):
+    def less_inert(weights):  # one row keeps an eighth of its distance from the mean
+        head = weights["lm_head.weight"]
+        head[400] = head[:400].mean(0) + (head[400] - head[:400].mean(0)) / 8
+
+    edit_weights(less_inert)(shutil.copytree(converted, out))
+    share = float(problems(PROJECTED.source, out).split("takes up to ")[1].split("%")[0])
+    assert 1e-4 < share < 1
+
+
+def test_mean_rows_as_padding_must_be_suppressed(tmp_path, out):
+    state, options = bare_state("transformer-lm")
+    state["ln_f.b"].zero_()
+    hf_gpt2_port.convert(state, out, pad_vocab=300, **options)
+    edit_json(out / "generation_config.json", suppress_tokens=list(range(250, 299)))
+    assert "the padding" in problems(state, out, **options)
+
+
+def test_an_export_that_reads_back_with_another_head_count():
+    tensors = {n: LazyTensor.of(t) for n, t in gpt2().transformer.state_dict().items()}
+    checkpoint = Checkpoint(origin="a", tensors=tensors, n_head=4)
+    with pytest.raises(VerificationError, match="the head count is 2, not 4"):
+        require_same(checkpoint, Draft(origin="b", tensors=checkpoint.tensors, n_head=2))

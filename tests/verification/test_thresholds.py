@@ -1,13 +1,16 @@
 """Each check fails just past its limit, so that no limit can be loosened unnoticed."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 import hf_gpt2_port
+from hf_gpt2_port.model.training import Training, Validation
 from hf_gpt2_port.transforms import head_count
-from hf_gpt2_port.verification import outputs
+from hf_gpt2_port.verification import arrangements, outputs, trainers_loss
 from hf_gpt2_port.verification.trainers_loss import Comparison
 from tests.support.cases import CASES, refusal
 from tests.support.models import book_model, gpt2, saved
@@ -94,3 +97,43 @@ def test_a_head_count_must_win_clearly_on_two_seeds(first, second, measured, tmp
     monkeypatch.setattr(head_count, "_copy_losses", lambda *_, seed: (first, second)[seed])
     path = saved(gpt2(n_embd=32).state_dict(), tmp_path / "w.pt")
     assert hf_gpt2_port.inspect(path).model["n_head"] == measured
+
+
+def test_a_gap_of_two_standard_errors_takes_a_larger_sample(monkeypatch):
+    counts, checkpoint = [], SimpleNamespace(parameters=1e10, training=Training({"loss": 0.5}))
+
+    def measure(checkpoint, count):
+        counts.append(count)
+        sample = Sample(0.5 + 2.1 * 0.5 * math.sqrt(1 / count + 1 / 200))
+        sample.means = range(count)
+        return sample
+
+    monkeypatch.setattr(trainers_loss, "measure", measure)
+    monkeypatch.setattr(trainers_loss, "random_windows", lambda ids, window, count: count)
+    trainers_loss._compared(checkpoint, Validation("loss", None, 65, 200), None, 65)
+    assert counts == [1, 4, 16, 64]
+
+
+def test_a_few_windows_refute_nothing():
+    sample = Sample(50.0)
+    sample.means = range(15)
+    assert Comparison(sample, 0.5, their_windows=200).margin == math.inf
+
+
+@pytest.mark.parametrize(("gain", "is_refused"), [(0.09, False), (0.11, True)])
+def test_another_arrangement_must_gain_a_tenth(gain, is_refused, monkeypatch):
+    windows = SimpleNamespace(path="text")
+    windows.thinned = windows.cut = lambda _: windows
+    checkpoint = SimpleNamespace(
+        origin="a", parameters=1, token_count=9, with_losses=lambda **measured: measured
+    )
+
+    def measure(arrangement, *_):
+        return SimpleNamespace(mean=2 - gain * bool(str(arrangement)), tokens=2000)
+
+    monkeypatch.setattr(arrangements.Arrangement, "applied", lambda self, _: self)
+    monkeypatch.setattr(arrangements, "measure", measure)
+    monkeypatch.setattr(arrangements, "_loss_without_context", lambda *_: 3)
+    with pytest.raises(hf_gpt2_port.CheckpointError) if is_refused else nullcontext():
+        found = arrangements.require_best_arrangement(checkpoint, windows, None)
+        assert found == {"arrangements_tried": 35}
