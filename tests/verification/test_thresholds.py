@@ -137,3 +137,12 @@ def test_another_arrangement_must_gain_a_tenth(gain, is_refused, monkeypatch):
     with pytest.raises(hf_gpt2_port.CheckpointError) if is_refused else nullcontext():
         found = arrangements.require_best_arrangement(checkpoint, windows, None)
         assert found == {"arrangements_tried": 35}
+
+
+def test_a_loss_that_is_not_finite_is_an_error(tmp_path):
+    state = gpt2().state_dict()
+    for name in ("c_fc", "c_proj"):
+        state[f"transformer.h.0.mlp.{name}.weight"] *= 1e30
+    torch.arange(90).short().numpy().tofile(tmp_path / "ids.bin")
+    with pytest.raises(hf_gpt2_port.CheckpointError, match="finite"):
+        hf_gpt2_port.score(state, n_head=4, tokens=tmp_path / "ids.bin")
