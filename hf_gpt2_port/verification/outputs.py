@@ -1,7 +1,7 @@
 """What the reloaded model computes, against the reference pass."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
 from transformers import GPT2ForSequenceClassification
 
 from hf_gpt2_port.hf_folder.stock_model import Model, model_class
@@ -25,6 +26,21 @@ class _InDtype(nn.Module):
 
     def forward(self, weight: Tensor) -> Tensor:
         return cast(weight, self.dtype)
+
+
+class _WithWideProducts(TorchFunctionMode):
+    """Sums a product in float32 and rounds it, as half-precision kernels do, on any processor.
+
+    Most processors have no such kernel, and torch's own is then many times slower.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func not in (torch.addmm, nn.functional.linear) or kwargs:
+            return func(*args, **(kwargs or {}))
+        wide = [None if each is None else cast(each, torch.float32) for each in args]
+        return func(*wide).to(args[1].dtype)
 
 
 def reload_model(checkpoint: Checkpoint, folder: Path, stored: Mapping[str, LazyTensor]) -> Model:
@@ -62,15 +78,20 @@ def plain_logits(model: Model, ids: Tensor, dtype: torch.dtype) -> Tensor:
             if isinstance(each, _InDtype):
                 each.dtype = dtype
                 undo.callback(setattr, each, "dtype", torch.float32)
-        return model_logits(model, ids).float()
+        with WithOurProducts(), _WithWideProducts():
+            return _logits(model, ids, slice(None)).float()
 
 
 def model_logits(model: Model, ids: Tensor, columns: slice = slice(None)) -> Tensor:
     """Compute a stock model's logits at every position, for a classifier too."""
-    is_classifier = isinstance(model, GPT2ForSequenceClassification)
     with WithOurProducts():
-        if not is_classifier and columns == slice(None):
-            logits: Tensor = model(ids)[0]
-            return logits
-        weight: Any = model.get_submodule("score" if is_classifier else "lm_head").weight
-        return product(model.transformer(ids, use_cache=False)[0], weight[columns].T)
+        return _logits(model, ids, columns)
+
+
+def _logits(model: Model, ids: Tensor, columns: slice) -> Tensor:
+    is_classifier = isinstance(model, GPT2ForSequenceClassification)
+    if not is_classifier and columns == slice(None):
+        logits: Tensor = model(ids)[0]
+        return logits
+    weight: Any = model.get_submodule("score" if is_classifier else "lm_head").weight
+    return product(model.transformer(ids, use_cache=False)[0], weight[columns].T)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import hf_gpt2_port
 from hf_gpt2_port.model.training import Training, Validation
