@@ -177,8 +177,9 @@ def test_megatrons_settings_in_a_file_of_their_own(tmp_path):
 
 
 def test_ranks_that_saved_by_themselves(tmp_path, out):
-    folder = save_distributed({"model": bare_state("mingpt")[0]}, tmp_path / "step-7")
+    state, options = bare_state("mingpt")
+    folder = save_distributed({"model": state}, tmp_path / "step-7")
     (folder / ".metadata").rename(folder / "__0.metadata")
-    CASES["mingpt"].assert_loads_from(folder, n_head=CASES["mingpt"].facts["n_head"])
+    CASES["mingpt"].assert_loads_from(folder, **options)
     shutil.copy(folder / "__0.metadata", folder / "__1.metadata")
     assert "use_collectives=False" in refusal(folder, out)

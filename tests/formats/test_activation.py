@@ -49,6 +49,8 @@ def test_an_old_file_whose_settings_date_it_is_not(case, tmp_path):
 
 def test_an_untied_head_without_masks_is_not_taken_for_mingpt(tmp_path, out):
     state, options = bare_state("mingpt")
+    del options["format"]
+    assert not hf_gpt2_port.inspect(saved(state, tmp_path / "whole.pt"), **options).needs
     path = saved({k: t for k, t in state.items() if ".attn.bias" not in k}, tmp_path / "w.pt")
     assert "--activation" in refusal(path, out, **options)
     assert "erf GELU" in hf_gpt2_port.inspect(path, format="nanogpt", **options).assumptions[0]

@@ -241,7 +241,7 @@ def test_a_head_count_that_may_be_another_models_is_not_taken(beside, tmp_path):
 
 
 def test_settings_in_a_safetensors_files_metadata(tmp_path, out):
-    model = gpt2(scale_attn_by_inverse_layer_idx=True, tie_word_embeddings=False)
+    model = gpt2(activation_function="relu", layer_norm_epsilon=0.1, tie_word_embeddings=False)
     metadata = {"config": model.config.to_json_string(use_diff=False)}
     save_file(model.state_dict(), tmp_path / "w.safetensors", metadata)
     converted = hf_gpt2_port.load(tmp_path / "w.safetensors")

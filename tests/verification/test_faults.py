@@ -98,7 +98,7 @@ FAULTS = {
         "generation_config.json", eos_token_id=7
     ),
     "config.json says bfloat16, so a plain from_pretrained rounds": edit_config(dtype="bfloat16"),
-    "asks for the attention org/kernel": edit_config(attn_implementation="org/kernel"),
+    "asks for the attention org/kernel": edit_config(_attn_implementation="org/kernel"),
     "config.json turns is_causal off": edit_config(is_causal=False),
     "is not in the checkpoint": edit_weights(lambda weights: weights.update(x=torch.ones(1))),
     "config.json sets auto_map": edit_config(auto_map={"AutoModel": "code.Model"}),
