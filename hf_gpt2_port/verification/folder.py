@@ -1,5 +1,6 @@
 """Every check of a folder against a Checkpoint, with all the differences reported at once."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,7 +18,12 @@ from hf_gpt2_port.model.checkpoint import Checkpoint
 from hf_gpt2_port.model.tensors import LazyTensor, dtype_name
 from hf_gpt2_port.transforms.padding import LARGEST_LEAK, has_mean_padding, inert_tail
 from hf_gpt2_port.verification import outputs
-from hf_gpt2_port.verification.settings import compare_settings, compare_special_ids, ids_outside
+from hf_gpt2_port.verification.settings import (
+    compare_settings,
+    compare_special_ids,
+    foreign_attention,
+    ids_outside,
+)
 from hf_gpt2_port.verification.tensors import compare_tensors
 from hf_gpt2_port.verification.tokenizer import (
     compare_tokenizer,
@@ -64,6 +70,7 @@ def check_folder(
     expected = probes.expect(checkpoint, exact)
     config, generation = load_config(folder), _load_generation_config(folder)
     problems = compare_tensors(checkpoint, stored) + compare_settings(checkpoint, config)
+    problems += foreign_attention(json.loads((folder / "config.json").read_bytes()))
     findings = Findings(problems, {"tensors_compared": len(checkpoint.tensors)})
     if not findings.problems:  # otherwise it is known to differ, and may not even load
         findings.model = outputs.reload_model(checkpoint, folder, stored)

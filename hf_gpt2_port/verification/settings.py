@@ -38,16 +38,19 @@ def compare_settings(checkpoint: Checkpoint, config: GPT2Config) -> list[str]:
         problems.append(f"config.json {does} the head, but the checkpoint's is {own}")
     if not getattr(config, "is_causal", True):
         problems.append("config.json turns is_causal off")
-    problems += _attention_problems(config)
     return problems + [f"config.json sets {key}" for key in NOT_STOCK if getattr(config, key, None)]
 
 
-def _attention_problems(config: GPT2Config) -> list[str]:
-    """Refuse any attention but torch's own. Another name could fetch a kernel, and run it."""
-    asked = config._attn_implementation
-    if asked not in (None, "eager", "sdpa"):
-        return [f"config.json asks for the attention {str(asked)[:60]}, which cannot be run here"]
-    return []
+def foreign_attention(entries: Mapping[str, Any]) -> list[str]:
+    """List any attention but torch's own that config.json names. It could be a kernel to fetch.
+
+    Releases of transformers differ in which of the keys they honour, so all are read here.
+    """
+    return [
+        f"config.json asks for the attention {str(name)[:60]}, which cannot be run here"
+        for key, name in entries.items()
+        if "attn_implementation" in key and name not in (None, True, False, "eager", "sdpa")
+    ]
 
 
 def compare_special_ids(

@@ -99,6 +99,9 @@ FAULTS = {
     ),
     "config.json says bfloat16, so a plain from_pretrained rounds": edit_config(dtype="bfloat16"),
     "asks for the attention org/kernel": edit_config(_attn_implementation="org/kernel"),
+    "asks for the attention flash_attention_2": edit_config(
+        attn_implementation="flash_attention_2"
+    ),
     "config.json turns is_causal off": edit_config(is_causal=False),
     "is not in the checkpoint": edit_weights(lambda weights: weights.update(x=torch.ones(1))),
     "config.json sets auto_map": edit_config(auto_map={"AutoModel": "code.Model"}),
