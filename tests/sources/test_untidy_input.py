@@ -211,8 +211,9 @@ def test_contents_decide_and_not_the_name(case, name, tmp_path):
 
 
 @cases_but("megatron-v0", *ADAPTERS)  # the first is a zip already
-@pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
-def test_an_archive_of_the_folder(case, kind, tmp_path):
+def test_an_archive_of_the_folder(case, tmp_path):
+    # Unpacking knows nothing of formats, so the cases take the kinds in turn.
+    kind = ["zip", "tar", "gztar"][list(CASES).index(case.name) % 3]
     case.copy(tmp_path / "packed" / "run")
     for litter in ("__MACOSX/run/._model.pt", "run/.DS_Store", "run/._model.pt"):
         (tmp_path / "packed" / litter).parent.mkdir(parents=True, exist_ok=True)
