@@ -86,14 +86,15 @@ def read_byte_level(
     """Read a table of tokens and a list of merges, and check that they are of GPT-2's kind."""
     tokens, origin = files.json(tokens_path), f"{tokens_path.name} and {merges_path.name}"
     require_token_ids(tokens_path, tokens)
-    is_empty = not (_is_byte_level(tokens) or merges_path.stat().st_size)
-    text = "" if is_empty else files.text(merges_path)
+    is_byte_level = _is_byte_level(tokens)
+    # Only a table of characters may come with an empty file of merges.
+    text = files.text(merges_path) if is_byte_level or merges_path.stat().st_size else ""
     lines = [line for line in text.split("\n") if line.strip()]
     # OpenAI's encoder skips the first line whatever it holds. Keras writes no version line.
     if lines and (lines[0].lstrip().startswith("#version") or merges_path.suffix == ".bpe"):
         del lines[0]
     merges = [line.split() for line in lines]
-    if not _is_byte_level(tokens):
+    if not is_byte_level:
         if not merges and (table := as_table(tokens)) and table.is_characters:
             return character_table(origin, tokens, where=tokens_path)
         raise MissingSettingError(

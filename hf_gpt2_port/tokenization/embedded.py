@@ -13,9 +13,8 @@ from hf_gpt2_port.containers.wrapped_settings import nested
 from hf_gpt2_port.errors import parsing
 from hf_gpt2_port.model.vocabulary import Vocabulary
 from hf_gpt2_port.plumbing import limits
-from hf_gpt2_port.tokenization.hf_files import find_pretrained
+from hf_gpt2_port.tokenization.hf_files import find_pretrained, is_tokenizer_json
 
-SPEC_KEYS = {"model", "added_tokens", "pre_tokenizer"}
 FILE_NAME = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
     r"|(vocab|merges)\.txt|(tokenizer|spiece)\.model|chat_template\.jinja"
@@ -38,7 +37,7 @@ def read_embedded(
 
 def _files_in(values: dict[Any, Any]) -> dict[str, Any]:
     """Return the contents of a tokenizer's files by their names, if that is what `values` holds."""
-    if values.keys() >= SPEC_KEYS:
+    if is_tokenizer_json(values):
         return {"tokenizer.json": values}
     files = {}
     for key, entry in values.items() if len(values) < 16 else ():

@@ -1,6 +1,7 @@
 """The tokenizer files of a Hugging Face folder, from 2019 on."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -104,10 +105,15 @@ def _with_settings(
     return vocabulary
 
 
+def is_tokenizer_json(values: Mapping[Any, Any]) -> bool:
+    """Tell whether some values have the keys of a tokenizer.json that the library wrote."""
+    return values.keys() >= {"model", "added_tokens", "pre_tokenizer"}
+
+
 def read_tokenizer_json(path: Path, files: SourceFiles) -> Vocabulary | None:
     """Read a tokenizer.json by itself. None if it is JSON that the library did not write."""
     data = SourceFiles(files.scratch).json_value(path)
-    if not {"model", "added_tokens", "pre_tokenizer"} <= fields(data).keys():
+    if not is_tokenizer_json(fields(data)):
         return None
     files.use(path)
     with parsing(path, "a tokenizer.json of the tokenizers library"):

@@ -75,8 +75,9 @@ def check_folder(
     if not findings.problems:  # otherwise it is known to differ, and may not even load
         findings.model = outputs.reload_model(checkpoint, folder, stored)
         found = outputs.model_logits(findings.model, expected.ids)
-        _compare_outputs(findings, checkpoint.with_tensors(stored), expected, found)
-        _check_plain_load(findings, checkpoint.with_tensors(stored), config, expected)
+        as_stored = checkpoint.with_tensors(stored)
+        _compare_outputs(findings, as_stored, expected, found)
+        _check_plain_load(findings, as_stored, config, expected)
     if checkpoint.added_rows and not checkpoint.is_classifier:
         _check_padding(findings, checkpoint, expected.logits, generation)
     findings.tokenizer = load_tokenizer(folder)

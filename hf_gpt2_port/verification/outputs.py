@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -60,26 +59,29 @@ def reload_model(checkpoint: Checkpoint, folder: Path, stored: Mapping[str, Lazy
         if tensor.dtype != usual:  # from_pretrained has one dtype for all, and has rounded this one
             model.get_parameter(stored_name(name)).data = tensor.load()
     model.requires_grad_(False)
-    for module in list(model.modules()):
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if parameter.dtype != torch.float32:
-                parametrize.register_parametrization(module, name, _InDtype(), unsafe=True)
+    _cast_when_used(model, torch.float32)
     return model
+
+
+def _cast_when_used(model: Model, dtype: torch.dtype) -> None:
+    """Give the model each weight in this dtype when it uses it, and leave the stored one alone."""
+    for module in list(model.modules()):
+        if not isinstance(module, parametrize.ParametrizationList):  # that holds the stored one
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                if parameter.dtype != dtype:
+                    parametrize.register_parametrization(module, name, _InDtype(), unsafe=True)
+    for each in model.modules():
+        if isinstance(each, _InDtype):
+            each.dtype = dtype
 
 
 def plain_logits(model: Model, ids: Tensor, dtype: torch.dtype) -> Tensor:
     """Compute the logits as the model does once from_pretrained has cast it to a dtype."""
-    with ExitStack() as undo:
-        for module in list(model.modules()):
-            for name, _ in list(module.named_parameters(recurse=False)):
-                if not isinstance(module, parametrize.ParametrizationList):
-                    parametrize.register_parametrization(module, name, _InDtype(), unsafe=True)
-        for each in model.modules():
-            if isinstance(each, _InDtype):
-                each.dtype = dtype
-                undo.callback(setattr, each, "dtype", torch.float32)
-        with WithOurProducts(), _WithWideProducts():
-            return _logits(model, ids, slice(None)).float()
+    _cast_when_used(model, dtype)
+    with WithOurProducts(), _WithWideProducts():
+        logits = _logits(model, ids, slice(None)).float()
+    _cast_when_used(model, torch.float32)
+    return logits
 
 
 def model_logits(model: Model, ids: Tensor, columns: slice = slice(None)) -> Tensor:

@@ -57,6 +57,7 @@ SCHEMA = Schema(
     fixed=GPT2_ARGUMENTS,
     is_training=True,
 )
+# By their switches, in the order that the MLP of 2023 has.
 ACTIVATIONS = {
     "openai_gelu": "gelu_new",
     "onnx_safe": "gelu",
@@ -97,7 +98,7 @@ def _read(source: Source) -> Draft:
 
 def _activation(source: Source, args: dict[Any, Any]) -> str:
     """Follow the order in which Megatron's MLP looks at its switches."""
-    order = ["openai_gelu", "onnx_safe", "squared_relu", "bias_gelu_fusion"]
+    order = list(ACTIVATIONS)
     if _is_core(source):  # it keeps the first two, and ignores them
         order = order[2:]
     elif "squared_relu" not in args:  # until that came in 2023, the fused kernel went first

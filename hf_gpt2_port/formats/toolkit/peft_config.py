@@ -66,7 +66,7 @@ class PeftConfig:
         ways = [{name: self._scale(name, r, old) for name, r in ranks.items()} for old in fitting]
         layer = next((name for name in ranks if ways[0][name] != ways[-1][name]), None)
         if layer is None:
-            if others := set(ways[0].values()) - {given} if given is not None else None:
+            if given is not None and (others := set(ways[0].values()) - {given}):
                 raise UsageError(
                     f"--lora-scale is {given:g}, but {self.where} records {min(others):g}. "
                     "Leave it out."

@@ -10,7 +10,7 @@ from hf_gpt2_port.containers.wrapped_settings import TRAINING_STATE, entries_of
 from hf_gpt2_port.formats.toolkit.records import TRAINING, Record, Schema
 from hf_gpt2_port.formats.toolkit.source import Source
 from hf_gpt2_port.model.tensors import LazyTensor
-from hf_gpt2_port.tokenization.embedded import SPEC_KEYS
+from hf_gpt2_port.tokenization.hf_files import is_tokenizer_json
 
 MODELS_OWN = re.compile(r"(model|gpt2?|arch\w*)_?(conf(ig)?|cfg|args|kwargs|h?params)", re.I)
 HELD_BY_MODULES = re.compile(r"conf(ig)?|cfg|args|hparams")
@@ -68,7 +68,7 @@ def _is_unreadable(name: str, value: Any) -> bool:
     if not (ANY_CONFIG.fullmatch(name) or MODELS_OWN.fullmatch(name)) or fields(value):
         return False
     if isinstance(value, Opaque):  # such as a named tuple
-        return bool(value.args or value.elements or (value.state and not fields(value)))
+        return bool(value.args or value.elements or value.state)
     if isinstance(value, str):
         return bool(SPELLED_OUT.search(value[:1000]))
     is_numbers = isinstance(value, list | tuple) and any(type(each) is int for each in value)
@@ -80,7 +80,7 @@ def _is_table(values: Mapping[Any, Any]) -> bool:
     if all(isinstance(value, LazyTensor) for value in values.values()):
         return True
     sides = (values.keys(), values.values())
-    if values.keys() >= SPEC_KEYS:  # a whole tokenizer, with words such as "normalizer"
+    if is_tokenizer_json(values):  # it has words such as "normalizer"
         return True
     return len(values) > SMALLEST_TABLE and any(all(type(n) is int for n in s) for s in sides)
 
